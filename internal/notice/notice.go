@@ -1,0 +1,20 @@
+// Package notice carries word from a store to the guard's observers, for what
+// is neither a result nor an error.
+package notice
+
+import "context"
+
+type listenerKey struct{}
+
+// OnCacheBypass returns a context under which [CacheBypassed] calls fn.
+func OnCacheBypass(ctx context.Context, fn func(cause error)) context.Context {
+	return context.WithValue(ctx, listenerKey{}, fn)
+}
+
+// CacheBypassed says that a store call went on without its cache. It must be
+// called before that store call returns.
+func CacheBypassed(ctx context.Context, cause error) {
+	if fn, ok := ctx.Value(listenerKey{}).(func(error)); ok {
+		fn(cause)
+	}
+}

@@ -1,0 +1,135 @@
+// Package store is the contract between the guard and the place that keeps its
+// records.
+//
+// A store is a map of expiring cells with one way to write: compare and swap.
+// It holds bytes and decides nothing. Claiming, renewing, completing, releasing
+// and taking over are all a [Store.Put], chosen by the guard. Package storetest
+// is this contract in executable form.
+package store
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// Store keeps records. Its methods are safe for concurrent use and return no
+// later than their context's deadline, however the driver beneath is set.
+// Neither side changes a record's Data after handing it to the other.
+type Store interface {
+	// Get returns the record, or the zero Record if there is none or it has
+	// expired. A failure is an error, never an absent record.
+	Get(ctx context.Context, id ID) (Record, error)
+
+	// Put writes next, in one atomic step, if the record is absent or is a
+	// Held or Released one whose version is old. The zero Version matches no
+	// record, and nothing replaces a Done record before it expires.
+	//
+	// Put returns the record that is there afterwards, which [Record.Is] next
+	// if it was written, now or by an earlier copy of the same request. It may
+	// leave the TTL of a Done record at zero.
+	//
+	// After an error, the write may have happened or may still happen, unless
+	// the error is [ErrNotWritten]. A store that is full refuses to create Held
+	// records and does everything else.
+	Put(ctx context.Context, id ID, old Version, next Record) (Record, error)
+
+	// Scan returns one page of the unexpired records, for a bounded amount of
+	// work. A record that is there for a whole scan appears at least once.
+	Scan(ctx context.Context, q Query) (Page, error)
+}
+
+// Tx is a transaction that a handler has opened on the store's own database.
+type Tx interface {
+	// Complete makes the record Done with data, for ttl, if and when the
+	// transaction commits. It returns [ErrNotOwner] unless the record is Held
+	// by owner, and otherwise keeps it so until the transaction ends.
+	Complete(ctx context.Context, id ID, owner Token, data []byte, ttl time.Duration) error
+}
+
+var (
+	// ErrNotWritten marks a failed Put that wrote nothing and never will.
+	ErrNotWritten = errors.New("nothing was written")
+
+	// ErrBusy marks a Put that would have had to wait for another writer of
+	// the same record. It is an [ErrNotWritten], and may be tried again.
+	ErrBusy = fmt.Errorf("the record is locked by another writer: %w", ErrNotWritten)
+
+	// ErrNotOwner is returned by [Tx.Complete].
+	ErrNotOwner = errors.New("this attempt does not own the record")
+)
+
+// ID names a record. It is a hash, so its bytes are evenly spread.
+type ID [16]byte
+
+// Token names one attempt at running a handler.
+type Token [16]byte
+
+// Version names one write of a Held or Released record, and is never used for
+// another. That is what makes a late or repeated Put harmless.
+type Version struct {
+	Owner Token
+	Rev   uint64
+}
+
+// State is what kind of record a cell holds.
+type State uint8
+
+const (
+	// Absent means that there is no record. It is never written.
+	Absent State = iota
+	// Held is a claim: running while its lease lasts, unknown afterwards.
+	Held
+	// Released is a free key. The record stays so that a claim which arrives
+	// after its own release finds the cell taken.
+	Released
+	// Done is an answer. A store reports a record that it cannot parse as Done
+	// with no Data, so that damage never makes a key look new.
+	Done
+)
+
+// Record is the content of a cell. Its durations count from the moment of the
+// read or write, on the store's clock, to the millisecond.
+type Record struct {
+	State State
+	// Version is zero in a Done record.
+	Version Version
+	// Lease is the time until a Held record's owner no longer counts as alive,
+	// negative once that has passed. It is at most TTL, and zero in other states.
+	Lease time.Duration
+	// TTL is the time until the record expires: at least a millisecond in a Put.
+	TTL  time.Duration
+	Data []byte
+}
+
+// Is reports whether r is the outcome of writing w.
+func (r Record) Is(w Record) bool {
+	return r.State == w.State && r.Version == w.Version && (r.State != Done || bytes.Equal(r.Data, w.Data))
+}
+
+// Query asks for a page of records.
+type Query struct {
+	// Cursor is empty for the first page, and then the last page's Next.
+	Cursor string
+	// Limit is roughly how many records a page may hold. It must be positive.
+	Limit int
+	// HeldOnly leaves out records in other states.
+	HeldOnly bool
+}
+
+// Page is part of a scan. It may be empty even though more pages follow.
+type Page struct {
+	Entries []Entry
+	// Next is the next page's cursor, or empty after the last page.
+	Next string
+}
+
+// Entry is a record found by a scan. Only a Held record comes with its Data.
+type Entry struct {
+	ID ID
+	Record
+	// Size is the length of the record's data, in any state.
+	Size int
+}
