@@ -1,0 +1,159 @@
+// Package memstore keeps records in the memory of one process. It suits tests
+// and servers that run as a single process; a restart forgets every key.
+package memstore
+
+import (
+	"cmp"
+	"container/heap"
+	"context"
+	"fmt"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/idempotency/idempotency/store"
+)
+
+const (
+	defaultMaxBytes = 256 << 20
+	// overhead is about what a record takes beside its data.
+	overhead = 192
+)
+
+// Store is a [store.Store] in memory. It needs no closing, and gives memory
+// back as records expire.
+type Store struct {
+	maxBytes int
+
+	mu       sync.Mutex
+	cells    table
+	byExpiry expiryHeap
+	bytes    int
+	sweeper  *time.Timer
+	sweepAt  time.Time // zero while no sweep is due
+}
+
+type cell struct {
+	id       store.ID
+	state    store.State
+	version  store.Version
+	leaseEnd time.Time
+	expiry   time.Time
+	data     []byte
+	index    int // in the heap
+}
+
+// Option configures a store.
+type Option func(*Store)
+
+// WithMaxBytes sets the size at which the store is full; the default is
+// 256 MiB. A full store refuses new keys until records expire. It never evicts,
+// and calls that are already running still save their answers.
+func WithMaxBytes(n int) Option {
+	return func(s *Store) { s.maxBytes = n }
+}
+
+// New returns an empty store.
+func New(opts ...Option) *Store {
+	s := &Store{maxBytes: defaultMaxBytes}
+	for _, opt := range opts {
+		opt(s)
+	}
+	return s
+}
+
+// Get implements [store.Store].
+func (s *Store) Get(ctx context.Context, id store.ID) (store.Record, error) {
+	if err := ctx.Err(); err != nil {
+		return store.Record{}, fmt.Errorf("memstore: get: %w", err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.cells.get(id).record(time.Now()), nil
+}
+
+// Put implements [store.Store].
+func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	if err := ctx.Err(); err != nil {
+		return store.Record{}, fmt.Errorf("memstore: put: %w: %w", store.ErrNotWritten, err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	now := time.Now()
+	c := s.cells.get(id)
+	switch found := c.record(now); {
+	case found.State == store.Absent:
+		if next.State == store.Held && !s.makeRoom(now, overhead+len(next.Data)) {
+			return store.Record{}, fmt.Errorf("memstore: full at %d bytes: %w", s.maxBytes, store.ErrNotWritten)
+		}
+		c = s.cells.get(id) // making room may have dropped it
+	case found.State == store.Done, found.Version != old, old == store.Version{}:
+		return found, nil
+	}
+
+	if c == nil {
+		c = &cell{id: id, expiry: now.Add(next.TTL)}
+		s.cells.add(c)
+		s.bytes += overhead
+		heap.Push(&s.byExpiry, c)
+	}
+	s.bytes += len(next.Data) - len(c.data)
+	c.state, c.version, c.data = next.State, next.Version, next.Data
+	c.leaseEnd, c.expiry = now.Add(next.Lease), now.Add(next.TTL)
+	heap.Fix(&s.byExpiry, c.index)
+	s.scheduleSweep(now)
+	return next, nil
+}
+
+func (s *Store) makeRoom(now time.Time, size int) bool {
+	for s.bytes+size > s.maxBytes {
+		if !s.dropExpired(now) {
+			return false
+		}
+	}
+	return true
+}
+
+// record is absent for a nil or expired cell.
+func (c *cell) record(now time.Time) store.Record {
+	if c == nil || !c.expiry.After(now) {
+		return store.Record{}
+	}
+	r := store.Record{State: c.state, Version: c.version, TTL: c.expiry.Sub(now), Data: c.data}
+	if c.state == store.Held {
+		r.Lease = c.leaseEnd.Sub(now)
+	}
+	return r
+}
+
+// Scan implements [store.Store]. A page is made of whole buckets of the table.
+func (s *Store) Scan(ctx context.Context, q store.Query) (store.Page, error) {
+	if err := ctx.Err(); err != nil {
+		return store.Page{}, fmt.Errorf("memstore: scan: %w", err)
+	}
+	i, err := strconv.Atoi(cmp.Or(q.Cursor, "0"))
+	if err != nil || i < 0 || i >= len(s.cells) || q.Limit <= 0 {
+		return store.Page{}, fmt.Errorf("memstore: scan: bad cursor %q or limit %d", q.Cursor, q.Limit)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var page store.Page
+	now := time.Now()
+	for seen := 0; i < len(s.cells) && seen < q.Limit; i++ {
+		seen += len(s.cells[i].cells)
+		for id, c := range s.cells[i].cells {
+			r := c.record(now)
+			if r.State != store.Held {
+				if r.State == store.Absent || q.HeldOnly {
+					continue
+				}
+				r.Data = nil
+			}
+			page.Entries = append(page.Entries, store.Entry{ID: id, Record: r, Size: len(c.data)})
+		}
+	}
+	if i < len(s.cells) {
+		page.Next = strconv.Itoa(i)
+	}
+	return page, nil
+}

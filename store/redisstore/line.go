@@ -1,0 +1,213 @@
+package redisstore
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/idempotency/idempotency/internal/batch"
+)
+
+var (
+	//go:embed swap.lua
+	swapSource string
+	//go:embed read.lua
+	readSource string
+	//go:embed touch.lua
+	touchSource string
+
+	swapHash = redis.NewScript(swapSource).Hash()
+	readHash = redis.NewScript(readSource).Hash()
+	sources  = map[string]string{swapHash: swapSource, readHash: readSource}
+)
+
+// inFlight batches keep both Redis and Go busy without splitting the load into
+// many small round trips.
+const inFlight = 3
+
+// line carries commands to Redis in shared pipelines.
+type line struct {
+	*batch.Batcher[op]
+	rdb     redis.UniversalClient
+	cluster *redis.ClusterClient // nil unless rdb is one
+}
+
+// op is a command, or, if cmd is nil, one key's share of the swap script.
+type op struct {
+	cmd redis.Cmder
+
+	key     string
+	head    []byte
+	value   payload
+	ttl     int64
+	asHash  bool
+	refused bool
+	err     error
+}
+
+// payload is an argument that counts how often go-redis has written it to a
+// connection, which tells a command that never left from one that may have run.
+type payload struct {
+	bytes []byte
+	sends int
+}
+
+// MarshalBinary implements [encoding.BinaryMarshaler].
+func (p *payload) MarshalBinary() ([]byte, error) {
+	p.sends++
+	return p.bytes, nil
+}
+
+// String keeps stored answers out of the traces and logs of go-redis hooks.
+func (p *payload) String() string { return "(record)" }
+
+func newLine(rdb redis.UniversalClient) *line {
+	l := &line{rdb: rdb}
+	prompt := false
+	switch c := rdb.(type) {
+	case *redis.Client:
+		// By default go-redis does not let a deadline reach the socket. This
+		// view shares the client's connections but has its own options.
+		view := c.WithTimeout(max(c.Options().ReadTimeout, 0))
+		view.Options().ContextTimeoutEnabled = true
+		l.rdb, prompt = view, true
+	case *redis.ClusterClient:
+		l.cluster = c
+	}
+	l.Batcher = batch.New(batch.Config[op]{Send: l.send, InFlight: inFlight, Prompt: prompt})
+	return l
+}
+
+// run sends cmd, which carries size bytes, and returns its error. The command
+// may be read only if that is nil or a [redis.Error].
+func (l *line) run(ctx context.Context, cmd redis.Cmder, size int) error {
+	if err := l.Do(ctx, &op{cmd: cmd}, size); err != nil {
+		return err
+	}
+	return cmd.Err()
+}
+
+func (l *line) send(ctx context.Context, ops []*op) {
+	cmds := make([]redis.Cmder, 0, len(ops))
+	var swaps []*op
+	for _, o := range ops {
+		if o.cmd != nil {
+			cmds = append(cmds, o.cmd)
+		} else {
+			swaps = append(swaps, o)
+		}
+	}
+	// Swaps share one script, except in a Cluster, where the keys of a script
+	// must be in one slot.
+	share, first := len(swaps), len(cmds)
+	if l.cluster != nil {
+		share = 1
+	}
+	for i := 0; i < len(swaps); i += share {
+		cmds = append(cmds, swapCommand(ctx, swaps[i:i+share]))
+	}
+	l.exec(ctx, cmds)
+	for i, cmd := range cmds[first:] {
+		settleSwaps(cmd.(*redis.IntSliceCmd), swaps[i*share:(i+1)*share])
+	}
+}
+
+// exec runs cmds, and then once more, with its source, any script that the
+// server has forgotten.
+func (l *line) exec(ctx context.Context, cmds []redis.Cmder) {
+	l.pipeline(ctx, cmds)
+	var again []redis.Cmder
+	for _, cmd := range cmds {
+		if err := cmd.Err(); err != nil && !isNil(err) && redis.HasErrorPrefix(err, "NOSCRIPT") {
+			args := cmd.Args()
+			args[0], args[1] = "eval", sources[args[1].(string)]
+			cmd.SetErr(nil)
+			again = append(again, cmd)
+		}
+	}
+	l.pipeline(ctx, again)
+}
+
+func (l *line) pipeline(ctx context.Context, cmds []redis.Cmder) {
+	switch len(cmds) {
+	case 0:
+	case 1:
+		cmds[0].SetErr(l.rdb.Process(ctx, cmds[0]))
+	default:
+		pipe := l.rdb.Pipeline()
+		_ = pipe.BatchProcess(ctx, cmds...) // only queues
+		_, err := pipe.Exec(ctx)
+		failAllUnlessBlamed(cmds, err)
+	}
+}
+
+// failAllUnlessBlamed covers a pipeline that a hook has failed without telling
+// its commands, which would otherwise look as if they had succeeded.
+func failAllUnlessBlamed(cmds []redis.Cmder, err error) {
+	if err == nil {
+		return
+	}
+	for _, cmd := range cmds {
+		if cmd.Err() != nil {
+			return
+		}
+	}
+	for _, cmd := range cmds {
+		cmd.SetErr(err)
+	}
+}
+
+func swapCommand(ctx context.Context, swaps []*op) redis.Cmder {
+	args := append(make([]any, 0, 4+4*len(swaps)), "evalsha", swapHash, len(swaps))
+	for _, o := range swaps {
+		args = append(args, o.key)
+	}
+	if swaps[0].asHash { // large, and so alone
+		args = append(args, "hash")
+	} else {
+		args = append(args, "string")
+	}
+	for _, o := range swaps {
+		args = append(args, o.head, &o.value, o.ttl)
+	}
+	cmd := redis.NewIntSliceCmd(ctx, args...)
+	cmd.SetFirstKeyPos(3)
+	return cmd
+}
+
+func settleSwaps(cmd *redis.IntSliceCmd, swaps []*op) {
+	refused, err := cmd.Result()
+	for _, o := range swaps {
+		o.err = err
+	}
+	if err == nil {
+		for _, position := range refused {
+			swaps[position-1].refused = true
+		}
+	}
+}
+
+func isNil(err error) bool { return errors.Is(err, redis.Nil) }
+
+// masters returns a client for each server that holds keys, by address.
+func (l *line) masters(ctx context.Context) (map[string]redis.UniversalClient, error) {
+	if l.cluster == nil {
+		return map[string]redis.UniversalClient{"": l.rdb}, nil
+	}
+	var mu sync.Mutex
+	nodes := map[string]redis.UniversalClient{}
+	err := l.cluster.ForEachMaster(ctx, func(_ context.Context, node *redis.Client) error {
+		mu.Lock()
+		defer mu.Unlock()
+		nodes[node.Options().Addr] = node
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("list the cluster's masters: %w", err)
+	}
+	return nodes, nil
+}
