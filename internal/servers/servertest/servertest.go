@@ -1,0 +1,124 @@
+// Package servertest starts the servers of package servers for one test, and
+// closes them when it ends.
+//
+// A test whose server is not installed is skipped with a message, unless the
+// environment variable CI is set: there it fails.
+package servertest
+
+import (
+	"errors"
+	"os"
+	"testing"
+
+	"github.com/idempotency/idempotency/internal/servers"
+)
+
+// Missing ends a test that cannot run without what, such as "python3-grpcio".
+func Missing(t testing.TB, what string) {
+	t.Helper()
+	if os.Getenv("CI") != "" {
+		t.Fatalf("CI is set, so this test may not be skipped; it needs: %s", what)
+	}
+	t.Skipf("skipped; this test needs: %s", what)
+}
+
+// Binary returns a program's path, or ends the test as [Missing] does.
+func Binary(t testing.TB, name string) string {
+	t.Helper()
+	path, err := servers.LookPath(name)
+	if err != nil {
+		Missing(t, name)
+	}
+	return path
+}
+
+// Check ends the test if err, from starting a server, is not nil: as [Missing]
+// does if the server is not installed. It is for servers that tests share.
+func Check(t testing.TB, err error) {
+	t.Helper()
+	if errors.Is(err, servers.ErrMissing) {
+		Missing(t, "a server ("+err.Error()+")")
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Redis is [servers.StartRedis].
+func Redis(t testing.TB, args ...string) *servers.Redis {
+	t.Helper()
+	r, err := servers.StartRedis(args...)
+	return keep(t, r, err)
+}
+
+// Redis8 is like [Redis], with the binary that [servers.EnvRedis8] names.
+func Redis8(t testing.TB, args ...string) *servers.Redis {
+	t.Helper()
+	return redisFromEnv(t, servers.EnvRedis8, args)
+}
+
+// Valkey is like [Redis], with the binary that [servers.EnvValkey] names.
+func Valkey(t testing.TB, args ...string) *servers.Redis {
+	t.Helper()
+	return redisFromEnv(t, servers.EnvValkey, args)
+}
+
+func redisFromEnv(t testing.TB, variable string, args []string) *servers.Redis {
+	t.Helper()
+	binary := os.Getenv(variable)
+	if binary == "" {
+		Missing(t, "a server's path in "+variable)
+	}
+	r, err := servers.StartRedisBinary(binary, args...)
+	return keep(t, r, err)
+}
+
+// Sentinel is [servers.StartSentinel].
+func Sentinel(t testing.TB, replicas int, args ...string) *servers.Sentinel {
+	t.Helper()
+	s, err := servers.StartSentinel(replicas, args...)
+	return keep(t, s, err)
+}
+
+// Cluster is [servers.StartCluster].
+func Cluster(t testing.TB, replicas int, args ...string) *servers.Cluster {
+	t.Helper()
+	c, err := servers.StartCluster(replicas, args...)
+	return keep(t, c, err)
+}
+
+// Postgres is [servers.StartPostgres].
+func Postgres(t testing.TB, settings ...string) *servers.Postgres {
+	t.Helper()
+	p, err := servers.StartPostgres(settings...)
+	return keep(t, p, err)
+}
+
+// Database is [servers.Postgres.NewDatabase].
+func Database(t testing.TB, pg *servers.Postgres) string {
+	t.Helper()
+	url, err := pg.NewDatabase()
+	Check(t, err)
+	return url
+}
+
+// PgBouncer is [servers.StartPgBouncer].
+func PgBouncer(t testing.TB, pg *servers.Postgres, settings ...string) *servers.PgBouncer {
+	t.Helper()
+	b, err := servers.StartPgBouncer(pg, settings...)
+	return keep(t, b, err)
+}
+
+// Proxy is [servers.StartProxy].
+func Proxy(t testing.TB, target string) *servers.Proxy {
+	t.Helper()
+	p, err := servers.StartProxy(target)
+	return keep(t, p, err)
+}
+
+func keep[S interface{ Close() }](t testing.TB, server S, err error) S {
+	t.Helper()
+	Check(t, err)
+	t.Cleanup(server.Close)
+	return server
+}
