@@ -17,4 +17,5 @@ elseif want == 'none' and redis.call('GETRANGE', key, '0', '0') == 'D' then
   return {ttl, redis.call('STRLEN', key), 'D'}
 end
 local value = redis.call('GET', key)
-return {ttl, #value, value}
+-- Unlike Redis, miniredis lets a key expire in the middle of a script.
+return value and {ttl, #value, value}
