@@ -1,0 +1,197 @@
+package idempotency
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	mathrand "math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/idempotency/idempotency/store"
+)
+
+// releasedTTL is how long a released key keeps a late copy of its claim out:
+// about as long as TCP goes on retransmitting.
+const releasedTTL = 15 * time.Minute
+
+// claim is one attempt's ownership of a key.
+type claim struct {
+	call     *call
+	owner    store.Token
+	attempt  int
+	started  time.Time
+	data     []byte
+	replaced store.Record // what was there before
+	commits  commits
+
+	mu        sync.Mutex
+	version   store.Version // the latest that this owner is known to have written
+	displaced bool          // at the last look, the record was another owner's
+	stopped   bool          // renewals have ended
+	renewal   *time.Timer
+	fence     *time.Timer // nil unless somebody may take the key over
+	onLapse   func()
+	lapsed    bool
+}
+
+// claim tries to replace prev, which may be absent, with a claim of this call's.
+// If it does not own the key afterwards, it returns the record that is there.
+func (c *call) claim(prev store.Record, attempt int) (*claim, store.Record, error) {
+	g, p := c.g, c.policy
+	if g.backlog.full() {
+		// A claim could not be undone now, but answers can still be replayed.
+		rec, err := g.get(c.storeContext(), c.id)
+		if err == nil && rec.State != store.Done && rec.Version == prev.Version {
+			err = errBacklogFull
+		}
+		return nil, rec, err
+	}
+
+	sent := time.Now()
+	cl := &claim{call: c, attempt: attempt, started: sent, replaced: prev, version: prev.Version}
+	_, _ = rand.Read(cl.owner[:]) // never fails
+	cl.data = encodeClaim(c.id, &claimInfo{
+		sum: c.sum, attempt: attempt, started: sent, lease: p.lease, ttl: p.ttl,
+		scope: c.scope, method: c.info.FullMethod, key: c.key, host: g.host,
+	})
+	next := cl.held(p.lease)
+	if prev.State == store.Absent {
+		cl.version = next.Version
+	}
+	rec, err := g.put(c.storeContext(), c.id, prev.Version, next)
+	if errors.Is(err, store.ErrNotWritten) || err == nil && !rec.Is(next) {
+		return nil, rec, err
+	}
+
+	if err == nil {
+		cl.version = next.Version
+		// The process may have stood still, for long enough to lose the key.
+		if time.Since(sent) > p.lease/2 {
+			sent = time.Now()
+			if rec, err = cl.write(c.storeContext(), cl.held(p.lease)); err == nil && cl.lost() {
+				return nil, rec, nil
+			}
+		}
+	}
+	if err == nil {
+		err = c.ctx.Err()
+	}
+	if err != nil {
+		// The claim may have been written, or may yet be, and nothing will run.
+		g.retry(cl, cl.undone())
+		return nil, store.Record{}, err
+	}
+
+	if prev.State == store.Held {
+		c.report(Event{Decision: TakenOver, Why: "the earlier attempt's outcome is unknown, and the policy runs it again"})
+	}
+	g.flights.markRunning(&c.flight)
+	cl.startRenewing(sent)
+	return cl, rec, nil
+}
+
+func newVersion(owner store.Token) store.Version {
+	return store.Version{Owner: owner, Rev: mathrand.Uint64()}
+}
+
+// held is this claim with lease left. The record outlasts the lease by the TTL,
+// so that a crash never makes the key look new.
+func (cl *claim) held(lease time.Duration) store.Record {
+	return store.Record{
+		State: store.Held, Version: newVersion(cl.owner), Data: cl.data,
+		Lease: lease, TTL: lease + cl.call.policy.ttl,
+	}
+}
+
+// abandoned is this claim with its outcome unknown.
+func (cl *claim) abandoned() store.Record { return cl.held(0) }
+
+// undone is the state before this claim.
+func (cl *claim) undone() store.Record {
+	if prev := cl.replaced; prev.State == store.Held {
+		prev.TTL = max(prev.TTL, time.Millisecond)
+		return prev
+	}
+	return released(cl.owner)
+}
+
+func released(by store.Token) store.Record {
+	return store.Record{State: store.Released, Version: newVersion(by), TTL: releasedTTL}
+}
+
+// write puts next in place of any record that is this owner's or nobody's, and
+// returns the record that is there afterwards.
+func (cl *claim) write(ctx context.Context, next store.Record) (store.Record, error) {
+	g := cl.call.g
+	ctx, cancel := context.WithTimeout(ctx, g.storeTimeout)
+	defer cancel()
+	if next.State != store.Done {
+		next.Version = newVersion(next.Version.Owner)
+	}
+	renewing := next.Lease > 0
+
+	cl.mu.Lock()
+	old := cl.version
+	cl.mu.Unlock()
+	for {
+		rec, err := g.store.Put(ctx, cl.call.id, old, next)
+		if errors.Is(err, store.ErrBusy) && sleep(ctx, pollInterval) {
+			continue
+		}
+		if err != nil {
+			return store.Record{}, err
+		}
+		written := rec.Is(next)
+		// A write of this owner's that seemed to fail may have landed.
+		ours := rec.State == store.Released || rec.State == store.Held && rec.Version.Owner == cl.owner
+
+		cl.mu.Lock()
+		cl.displaced = !written && !ours && !cl.commits.has(rec)
+		if written && renewing {
+			cl.version = rec.Version
+		}
+		// A renewal must not overwrite the release that has overtaken it.
+		overtaken := renewing && cl.stopped
+		cl.mu.Unlock()
+		if written || !ours || overtaken {
+			return rec, nil
+		}
+		old = rec.Version
+	}
+}
+
+// lost reports whether the record was another owner's at the last look.
+func (cl *claim) lost() bool {
+	cl.mu.Lock()
+	defer cl.mu.Unlock()
+	return cl.displaced
+}
+
+// finish writes how the handler ended. After an error it goes on trying in the
+// background, and renews the claim until an answer is saved.
+func (cl *claim) finish(next store.Record) (store.Record, error) {
+	if next.State != store.Done {
+		cl.stopRenewing()
+	}
+	rec, err := cl.write(context.WithoutCancel(cl.call.storeContext()), next)
+	if err != nil {
+		cl.call.report(Event{Decision: SaveFailed, Why: "the store failed; the write is being retried", Err: err})
+		cl.call.g.retry(cl, next)
+		return rec, err
+	}
+	cl.stopRenewing()
+	return rec, nil
+}
+
+// sleep reports false if ctx ends first.
+func sleep(ctx context.Context, d time.Duration) bool {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

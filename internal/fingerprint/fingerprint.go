@@ -1,0 +1,76 @@
+// Package fingerprint hashes what a protobuf message means.
+//
+// The hash is taken over the wire format, put in a canonical order. A field
+// looks the same on the wire whether or not this build knows it, so two builds
+// in a rolling deploy agree. Any change to the outcome needs a new fingerprint
+// version in the record format.
+package fingerprint
+
+import (
+	"crypto/sha256"
+	"sync"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+)
+
+// Digest is the first half of a SHA-256.
+type Digest [16]byte
+
+// Sum is a fingerprint. The zero Sum is none, and matches every other.
+//
+// A build that lacks a nested message's type has to hash its bytes as they
+// came. Most encoders write fields in order of number, but Go's writes oneofs
+// last, so a build that has the type offers a digest for either order.
+type Sum struct {
+	// Sorted has every known message's fields in order of number.
+	Sorted Digest
+	// GoOrder has those of nested messages in the order that Go writes them.
+	GoOrder Digest
+}
+
+// Matches reports whether the two messages mean the same.
+func (s Sum) Matches(t Sum) bool {
+	return s.Sorted == t.Sorted || s.Sorted == t.GoOrder || s.GoOrder == t.Sorted || s.GoOrder == t.GoOrder ||
+		s == Sum{} || t == Sum{}
+}
+
+const maxPooled = 128 << 10
+
+var buffers = sync.Pool{New: func() any { return new([]byte) }}
+
+// Of returns the fingerprint of m without the ignored fields. It returns
+// [ErrTooDeep] for a message that is nested beyond the limit.
+func Of(m proto.Message, ignore Ignore) (Sum, error) {
+	buf := buffers.Get().(*[]byte)
+	defer buffers.Put(buf)
+	msg := m.ProtoReflect()
+	wire, err := marshal((*buf)[:0], msg)
+	if err != nil {
+		return Sum{}, err
+	}
+	if cap(wire) <= maxPooled {
+		*buf = wire
+	}
+
+	var w walker
+	sorted := w.digest(wire, msg.Descriptor(), ignore)
+	sum := Sum{Sorted: sorted, GoOrder: sorted}
+	if w.sortedNested && w.err == nil {
+		w.keepNested = true
+		sum.GoOrder = w.digest(wire, msg.Descriptor(), ignore)
+	}
+	return sum, w.err
+}
+
+func (w *walker) digest(wire []byte, md protoreflect.MessageDescriptor, ignore Ignore) Digest {
+	canonical, _ := w.message(wire, md, ignore, 0)
+	full := sha256.Sum256(canonical)
+	return Digest(full[:len(Digest{})])
+}
+
+func marshal(b []byte, m protoreflect.Message) ([]byte, error) {
+	// Generated messages always write their fields in the same order, and are
+	// much faster when they need not sort maps. Dynamic ones must be told.
+	return proto.MarshalOptions{AllowPartial: true, Deterministic: m.ProtoMethods() == nil}.MarshalAppend(b, m.Interface())
+}

@@ -1,0 +1,103 @@
+package idempotency
+
+import (
+	"context"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/retry"
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+)
+
+const (
+	defaultAttempts = 5
+	firstBackoff    = 100 * time.Millisecond
+	maxDoublings    = 6
+	backoffJitter   = 0.3
+)
+
+// RetryClientInterceptor is [UnaryClientInterceptor] and go-grpc-middleware's
+// retry in one, aware of the server's signals. It makes up to 5 attempts, on
+// Unavailable and ResourceExhausted, with a jittered backoff that doubles from
+// 100 ms to 6.4 s; opts change that. Whatever they say, it waits as long as the
+// server asks, and never retries a stored answer or a call that has no key.
+//
+// To give it this package's options, put a [UnaryClientInterceptor] with them
+// before it in the chain.
+func RetryClientInterceptor(opts ...retry.CallOption) grpc.UnaryClientInterceptor {
+	c := newClient(nil)
+	exponential := retry.BackoffExponentialWithJitter(firstBackoff, backoffJitter)
+	retrying := retry.UnaryClientInterceptor(append([]retry.CallOption{
+		retry.WithMax(defaultAttempts),
+		retry.WithBackoff(func(ctx context.Context, attempt uint) time.Duration {
+			notBefore := ctx.Value(attemptsKey{}).(*attempts).notBefore
+			return max(exponential(ctx, min(attempt, maxDoublings+1)), time.Until(notBefore))
+		}),
+	}, opts...)...)
+
+	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+		ctx, req, key, err := c.addKey(ctx, method, req)
+		if err != nil {
+			return err
+		}
+		if key == "" {
+			return invoker(ctx, method, req, reply, cc, opts...)
+		}
+		a := &attempts{invoker: invoker}
+		err = retrying(context.WithValue(ctx, attemptsKey{}, a), method, req, reply, cc, a.invoke, opts...)
+		if a.final != nil {
+			err = a.final
+		}
+		return withKey(err, key)
+	}
+}
+
+type attemptsKey struct{}
+
+// attempts is what the server has told one call so far.
+type attempts struct {
+	invoker   grpc.UnaryInvoker
+	notBefore time.Time
+	final     error
+}
+
+func (a *attempts) invoke(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, opts ...grpc.CallOption) error {
+	// Only a backoff of the user's own leaves any of this wait.
+	if !a.notBefore.IsZero() && !sleep(ctx, time.Until(a.notBefore)) {
+		return status.FromContextError(ctx.Err()).Err()
+	}
+	var trailer metadata.MD
+	err := a.invoker(ctx, method, req, reply, cc, append(slices.Clip(opts), grpc.Trailer(&trailer))...)
+	if err == nil {
+		return nil
+	}
+	delay, again := serverAdvice(err, trailer)
+	if !again {
+		// Success is the one result that the retry loop never retries.
+		a.final = err
+		return nil
+	}
+	a.notBefore = time.Now().Add(delay)
+	return err
+}
+
+// serverAdvice reads pushback as gRPC does, and RetryInfo.
+func serverAdvice(err error, trailer metadata.MD) (delay time.Duration, again bool) {
+	if pushback := trailer[pushbackTrailer]; len(pushback) > 0 {
+		ms, err := strconv.ParseInt(pushback[0], 10, 32)
+		if err != nil || ms < 0 || len(pushback) > 1 {
+			return 0, false
+		}
+		delay = time.Duration(ms) * time.Millisecond
+	}
+	for _, detail := range status.Convert(err).Details() {
+		if info, ok := detail.(*errdetails.RetryInfo); ok {
+			delay = max(delay, info.GetRetryDelay().AsDuration())
+		}
+	}
+	return delay, true
+}

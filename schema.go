@@ -1,0 +1,153 @@
+package idempotency
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+	"google.golang.org/protobuf/types/descriptorpb"
+	"google.golang.org/protobuf/types/dynamicpb"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	idempotencyv1 "github.com/idempotency/idempotency/proto/idempotency/v1"
+)
+
+func splitMethod(fullMethod string) (protoreflect.FullName, protoreflect.Name) {
+	service, method, _ := strings.Cut(strings.TrimPrefix(fullMethod, "/"), "/")
+	return protoreflect.FullName(service), protoreflect.Name(method)
+}
+
+func findService(name protoreflect.FullName) protoreflect.ServiceDescriptor {
+	d, _ := protoregistry.GlobalFiles.FindDescriptorByName(name)
+	sd, _ := d.(protoreflect.ServiceDescriptor)
+	return sd
+}
+
+// findMethod looks among the linked services and then, for a dynamic or legacy
+// one, in the file of its request. It returns nil if neither has the method.
+func findMethod(fullMethod string, req any) protoreflect.MethodDescriptor {
+	service, method := splitMethod(fullMethod)
+	sd := findService(service)
+	if m, ok := asMessage(req); sd == nil && ok {
+		if file := m.ProtoReflect().Descriptor().ParentFile(); file != nil {
+			sd = file.Services().ByName(service.Name())
+		}
+	}
+	if sd == nil || sd.FullName() != service {
+		return nil
+	}
+	return sd.Methods().ByName(method)
+}
+
+func isStreaming(md protoreflect.MethodDescriptor) bool {
+	return md.IsStreamingClient() || md.IsStreamingServer()
+}
+
+func hasNoSideEffects(md protoreflect.MethodDescriptor) bool {
+	if md == nil {
+		return false
+	}
+	opts, _ := md.Options().(*descriptorpb.MethodOptions)
+	return opts.GetIdempotencyLevel() == descriptorpb.MethodOptions_NO_SIDE_EFFECTS
+}
+
+// checkRequestFunc passes if f takes the method's request in either of the Go
+// types that a server might give it.
+func checkRequestFunc[T any](f *requestFunc[T], md protoreflect.MethodDescriptor) error {
+	mt, err := protoregistry.GlobalTypes.FindMessageByName(md.Input().FullName())
+	if err != nil || f.check(dynamicpb.NewMessage(md.Input())) == nil {
+		return nil
+	}
+	return f.check(asGoValue(mt.New().Interface()))
+}
+
+// checkSchemas finds a bad policy option in any service that is linked in.
+func (c *config) checkSchemas() error {
+	var errs []error
+	// The registry is locked while it is ranged over, so look-ups come after.
+	for _, file := range slices.Collect(protoregistry.GlobalFiles.RangeFiles) {
+		for i := range file.Services().Len() {
+			sd := file.Services().Get(i)
+			for j := range sd.Methods().Len() {
+				md := sd.Methods().Get(j)
+				if opts, err := schemaOptions(md); opts != nil || err != nil {
+					errs = append(errs, c.resolve(fmt.Sprintf("/%s/%s", sd.FullName(), md.Name()), nil).err)
+				}
+			}
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// schemaOptions returns the method's policy option as Go options, or nil if it
+// has none.
+func schemaOptions(md protoreflect.MethodDescriptor) ([]Option, error) {
+	if md == nil {
+		return nil, nil
+	}
+	// A descriptor that was built at run time holds the option as unknown bytes
+	// or as a dynamic message.
+	var parsed descriptorpb.MethodOptions
+	wire, err := proto.Marshal(md.Options())
+	if err == nil {
+		err = proto.Unmarshal(wire, &parsed)
+	}
+	if err == nil && !proto.HasExtension(&parsed, idempotencyv1.E_Policy) {
+		return nil, nil
+	}
+	var opts []Option
+	if err == nil {
+		opts, err = translate(proto.GetExtension(&parsed, idempotencyv1.E_Policy).(*idempotencyv1.Policy), md)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("option (idempotency.v1.policy): %w", err)
+	}
+	return opts, nil
+}
+
+func translate(declared *idempotencyv1.Policy, md protoreflect.MethodDescriptor) ([]Option, error) {
+	switch {
+	case len(declared.ProtoReflect().GetUnknown()) > 0:
+		return nil, errors.New("it sets a field that this release does not know")
+	case declared.GetOff() && !proto.Equal(declared, &idempotencyv1.Policy{Off: true}):
+		return nil, errors.New("off cannot be set together with other fields")
+	case declared.GetOff():
+		return []Option{Off()}, nil
+	case isStreaming(md):
+		return nil, errors.New("the method is streaming, and only unary methods can be guarded")
+	}
+
+	opts := []Option{policyOption("flags", nil, func(p *policy) {
+		if declared.KeyRequired != nil {
+			p.required = declared.GetKeyRequired()
+		}
+		if declared.RejectDuplicates != nil {
+			p.rejectDuplicates = declared.GetRejectDuplicates()
+		}
+		if declared.Rerun != nil {
+			p.rerun = false
+		}
+	})}
+	add := func(field string, set bool, opt Option) {
+		if set {
+			opt.name = field
+			opts = append(opts, opt)
+		}
+	}
+	addDuration := func(field string, d *durationpb.Duration, with func(time.Duration) Option) {
+		add(field, d != nil, with(d.AsDuration()))
+	}
+	addDuration("ttl", declared.GetTtl(), WithTTL)
+	addDuration("wait", declared.GetWait(), WithWait)
+	addDuration("lease", declared.GetLease(), WithLease)
+	addDuration("grace", declared.GetGrace(), WithGrace)
+	add("rerun", declared.GetRerun(), WithRerun())
+	add("ignored_fields", len(declared.GetIgnoredFields()) > 0, WithIgnoredFields(declared.GetIgnoredFields()...))
+	add("key_field", declared.GetKeyField() != "", WithKeyField(declared.GetKeyField()))
+	return opts, checkPolicyOptions(opts)
+}
