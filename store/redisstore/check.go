@@ -35,6 +35,14 @@ func checkClient(rdb redis.UniversalClient) error {
 func checkServers(ctx context.Context, l *line, cfg config) error {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
+	_, err := within(ctx, func() (struct{}, error) { return struct{}{}, checkMasters(ctx, l, cfg) })
+	if ended := ctx.Err(); ended != nil && errors.Is(err, ended) {
+		return fmt.Errorf("reach Redis: %w", ended)
+	}
+	return err
+}
+
+func checkMasters(ctx context.Context, l *line, cfg config) error {
 	nodes, err := l.masters(ctx)
 	if err != nil {
 		return err

@@ -67,7 +67,7 @@ func parseRead(cmd *redis.SliceCmd) (store.Record, int, error) {
 		value, ok3 := reply[2].(string)
 		if ok1 && ok2 && ok3 {
 			r := decode([]byte(value), time.Duration(ttl)*time.Millisecond)
-			return r, len(r.Data) + int(length) - len(value), nil
+			return r, max(len(r.Data)+int(length)-len(value), 0), nil
 		}
 	}
 	return store.Record{}, 0, errors.New("the read script's reply is malformed")

@@ -18,26 +18,30 @@ var globEscaper = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`
 // Scan implements [store.Store] with SCAN, one master after another. In a
 // Cluster it can miss a key that moves to another master meanwhile.
 func (s *Store) Scan(ctx context.Context, q store.Query) (store.Page, error) {
-	type result struct {
-		page store.Page
-		err  error
+	page, err := within(ctx, func() (store.Page, error) { return s.scan(ctx, q) })
+	if err != nil {
+		return store.Page{}, fmt.Errorf("redisstore: scan: %w", err)
 	}
-	// Commands to one node of a Cluster do not heed the deadline.
-	done := make(chan result, 1)
+	return page, nil
+}
+
+// within stops waiting for fn when ctx ends. Commands to one node of a Cluster
+// do not heed the deadline.
+func within[T any](ctx context.Context, fn func() (T, error)) (T, error) {
+	var value T
+	done := make(chan error, 1)
 	go func() {
-		page, err := s.scan(ctx, q)
-		done <- result{page, err}
+		var err error
+		value, err = fn()
+		done <- err
 	}()
-	var r result
 	select {
-	case r = <-done:
+	case err := <-done:
+		return value, err
 	case <-ctx.Done():
-		r.err = ctx.Err()
+		var zero T
+		return zero, ctx.Err()
 	}
-	if r.err != nil {
-		return store.Page{}, fmt.Errorf("redisstore: scan: %w", r.err)
-	}
-	return r.page, nil
 }
 
 // scan's cursor is SCAN's own, a space, and the address of the master.

@@ -2,14 +2,17 @@ package redisstore_test
 
 import (
 	"bytes"
+	"context"
 	"crypto/rand"
 	"encoding/base64"
 	"io"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/idempotency/idempotency/internal/batch"
 	"github.com/idempotency/idempotency/internal/servers"
 	"github.com/idempotency/idempotency/internal/servers/servertest"
 	"github.com/idempotency/idempotency/store"
@@ -128,4 +131,25 @@ func waitUntil(t *testing.T, what string, holds func() bool) {
 			t.Fatalf("gave up waiting until %s", what)
 		}
 	}
+}
+
+func concurrently(n int, fn func(i int)) {
+	var wg sync.WaitGroup
+	for i := range n {
+		wg.Go(func() { fn(i) })
+	}
+	wg.Wait()
+}
+
+// everyCall takes each of the store's paths to Redis at once, on new keys.
+func everyCall(ctx context.Context, s store.Store) map[string]error {
+	var errs [5]error
+	var wg sync.WaitGroup
+	wg.Go(func() { _, errs[0] = s.Get(ctx, random()) })
+	wg.Go(func() { _, errs[1] = s.Put(ctx, random(), none, newClaim()) })
+	wg.Go(func() { _, errs[2] = s.Put(ctx, random(), newClaim().Version, newAnswer(10)) })
+	wg.Go(func() { _, errs[3] = s.Put(ctx, random(), newClaim().Version, newAnswer(batch.Large+1)) })
+	wg.Go(func() { _, errs[4] = s.Scan(ctx, store.Query{Limit: 10}) })
+	wg.Wait()
+	return map[string]error{"get": errs[0], "claim": errs[1], "save": errs[2], "large save": errs[3], "scan": errs[4]}
 }

@@ -5,4 +5,9 @@ local key = KEYS[1]
 if redis.call('TYPE', key).ok ~= 'hash' and redis.call('GETRANGE', key, '0', '24') ~= ARGV[1] then
   return 0
 end
-return redis.call('PEXPIRE', key, redis.call('PTTL', key))
+local ttl = redis.call('PTTL', key)
+if ttl == -1 then
+  -- Somebody has removed the expiry, and PEXPIRE -1 would delete the key.
+  return 1
+end
+return redis.call('PEXPIRE', key, ttl)

@@ -48,11 +48,11 @@ func idOf(prefix, key string) (store.ID, bool) {
 	return store.ID(raw), true
 }
 
-// appendHead appends what a value of version v starts with. No value starts
-// with the head of the zero version.
+// appendHead appends what a value of version v starts with. The head of the
+// zero version is too long to equal any value's, even a damaged one's.
 func appendHead(b []byte, v store.Version) []byte {
 	if v == (store.Version{}) {
-		return append(b, '-')
+		return append(b, make([]byte, headLen+1)...)
 	}
 	b = append(append(b, tagVersioned), v.Owner[:]...)
 	return binary.BigEndian.AppendUint64(b, v.Rev)

@@ -1,0 +1,94 @@
+package redisstore_test
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/idempotency/idempotency/internal/batch"
+	"github.com/idempotency/idempotency/internal/servers/servertest"
+)
+
+// hook is a go-redis hook around commands and pipelines alike.
+type hook func(ctx context.Context, cmds []redis.Cmder, next func() error) error
+
+func (h hook) DialHook(next redis.DialHook) redis.DialHook { return next }
+
+func (h hook) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		return h(ctx, []redis.Cmder{cmd}, func() error { return next(ctx, cmd) })
+	}
+}
+
+func (h hook) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		return h(ctx, cmds, func() error { return next(ctx, cmds) })
+	}
+}
+
+func TestHooksSeeCommandsButNotRecords(t *testing.T) {
+	var trace strings.Builder
+	rdb := connect(t, servertest.Redis(t).Addr)
+	rdb.AddHook(hook(func(_ context.Context, cmds []redis.Cmder, next func() error) error {
+		for _, cmd := range cmds {
+			trace.WriteString(cmd.String())
+		}
+		return next()
+	}))
+	s, id, claim, answer := open(t, rdb), random(), newClaim(), newAnswer(0)
+	claim.Data, answer.Data = []byte("private claim"), []byte("private answer")
+	expectWrite(t, s, id, none, claim)
+	expectWrite(t, s, id, claim.Version, answer)
+	if got := trace.String(); !strings.Contains(got, redisKey(id)) || strings.Contains(got, "private") {
+		t.Errorf("a tracing hook saw %q", got)
+	}
+}
+
+// A circuit breaker fails a pipeline without touching its commands.
+func TestHookFailureIsNeverSuccess(t *testing.T) {
+	errOpen := errors.New("the breaker is open")
+	var broken, batched atomic.Bool
+	rdb := connect(t, servertest.Redis(t).Addr)
+	rdb.AddHook(hook(func(_ context.Context, cmds []redis.Cmder, next func() error) error {
+		if !broken.Load() {
+			return next()
+		}
+		batched.CompareAndSwap(false, len(cmds) > 1)
+		return errOpen
+	}))
+	s := open(t, rdb)
+	broken.Store(true)
+	waitUntil(t, "calls share a pipeline", func() bool {
+		concurrently(100, func(int) {
+			for _, err := range everyCall(t.Context(), s) {
+				if err == nil || !strings.Contains(err.Error(), errOpen.Error()) {
+					t.Errorf("a call gave %v", err)
+				}
+			}
+		})
+		return batched.Load() || t.Failed()
+	})
+}
+
+// A Cluster client may send the plain read of a large answer to a replica that lags.
+func TestLargeAnswerMissingFromAReplica(t *testing.T) {
+	lagged := false
+	rdb := connect(t, servertest.Redis(t).Addr)
+	rdb.AddHook(hook(func(_ context.Context, cmds []redis.Cmder, next func() error) error {
+		if cmds[0].Name() == "hget" {
+			lagged = true
+			return redis.Nil
+		}
+		return next()
+	}))
+	s, id, answer := open(t, rdb), random(), newAnswer(batch.Large+1)
+	expectWrite(t, s, id, none, answer)
+	expectGet(t, s, id, answer)
+	if !lagged {
+		t.Error("the answer was not read with HGET")
+	}
+}
