@@ -1,0 +1,108 @@
+package pgstore
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/idempotency/idempotency/store"
+)
+
+// How the store's connections are shared out.
+const (
+	putConns  = 2
+	getConns  = 2
+	slowConns = 4
+)
+
+// ownConfig derives the store's pool from the user's.
+func ownConfig(pool *pgxpool.Pool, pooled bool) *pgxpool.Config {
+	cfg := pool.Config()
+	cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = putConns+getConns+slowConns, 0, 0
+	// These expect a request's context, which a shared batch does not have.
+	cfg.PrepareConn, cfg.AfterRelease, cfg.ConnConfig.Tracer = nil, nil, nil
+	cfg.BeforeAcquire = nil //nolint:staticcheck // Deprecated, but a user may have set it.
+	// One dead connection must not use up a call's whole deadline.
+	cfg.PingTimeout = cmp.Or(cfg.PingTimeout, time.Second)
+
+	conn := cfg.ConnConfig
+	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, 10*time.Second)
+	if pooled || conn.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement {
+		// Still binary parameters and one round trip, but without the named
+		// statements that a pooler may lose.
+		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	}
+	conn.StatementCacheCapacity, conn.DescriptionCacheCapacity = 16, 16
+	// The other handlers let a call run past its deadline.
+	conn.BuildContextWatcherHandler = func(c *pgconn.PgConn) ctxwatch.Handler {
+		return &pgconn.DeadlineContextWatcherHandler{Conn: c.Conn()}
+	}
+	return cfg
+}
+
+// transact runs one query in a READ COMMITTED transaction of its own, in one
+// round trip, and calls each for every row. The rows count only if it returns
+// nil. Reads go this way too: under a SERIALIZABLE default they would
+// otherwise take predicate locks that can fail a handler's transaction.
+func (s *Store) transact(ctx context.Context, sql string, args []any, each func(pgx.Rows) error) error {
+	conn, err := s.pool.Acquire(ctx)
+	if err != nil {
+		return notWritten(err)
+	}
+	defer conn.Release()
+
+	var b pgx.Batch
+	queried := false
+	b.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
+	b.Queue(sql, args...).Query(func(rows pgx.Rows) error {
+		for rows.Next() {
+			if err := each(rows); err != nil {
+				return err
+			}
+		}
+		queried = rows.Err() == nil
+		return rows.Err()
+	})
+	b.Queue("COMMIT")
+	err = conn.SendBatch(ctx, &b).Close()
+	switch {
+	case err == nil:
+		return nil
+	case !queried && (pgconn.SafeToRetry(err) || aborted(err)):
+		return notWritten(err)
+	default:
+		return err
+	}
+}
+
+// transactSlow is transact for work that may take long.
+func (s *Store) transactSlow(ctx context.Context, sql string, args []any, each func(pgx.Rows) error) error {
+	if err := s.slow.Acquire(ctx, 1); err != nil {
+		return notWritten(err)
+	}
+	defer s.slow.Release(1)
+	return s.transact(ctx, sql, args, each)
+}
+
+// aborted reports whether the server refused a statement, and so skipped the
+// COMMIT behind it. Class 08 is also how a pooler says that it lost the server,
+// perhaps after the commit.
+func aborted(err error) bool {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && pgErr.SeverityUnlocalized == "ERROR" && !strings.HasPrefix(pgErr.Code, "08")
+}
+
+func notWritten(cause error) error {
+	if errors.Is(cause, store.ErrNotWritten) {
+		return cause
+	}
+	return fmt.Errorf("%w: %w", store.ErrNotWritten, cause)
+}

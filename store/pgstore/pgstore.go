@@ -1,0 +1,97 @@
+// Package pgstore keeps records in PostgreSQL, where a unique index decides
+// each claim and a handler can save its answer in its own transaction.
+//
+// Run [Migrate] once, or apply this package's schema.sql with a migration tool,
+// and then call [New]. The store works under any default isolation level and
+// behind PgBouncer in transaction mode. Concurrent calls share a commit.
+package pgstore
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/idempotency/idempotency/internal/batch"
+	"github.com/idempotency/idempotency/store"
+)
+
+// Store is a [store.Store] in PostgreSQL. It is safe for concurrent use.
+type Store struct {
+	cfg  config
+	sql  statements
+	pool *pgxpool.Pool
+
+	puts *batch.Batcher[putOp]
+	gets *batch.Batcher[getOp]
+	// slow is held by large records, scans and sweeps, so that they cannot take
+	// the connections that batches need.
+	slow *semaphore.Weighted
+
+	stopSweeper context.CancelFunc
+	sweeper     sync.WaitGroup
+}
+
+var _ store.Store = (*Store)(nil)
+
+// New returns a store in pool's database and starts its sweeper. It fails with
+// [ErrSchemaMissing] or [ErrSchemaVersion] unless the schema is in place. ctx
+// bounds only that check. Call [Store.Close] when done.
+//
+// After that the store takes no connection from pool, so handlers that use all
+// of them cannot hold up a renewal. It opens up to 8 of its own, with pool's
+// settings and connect hooks, but without its tracer or its other hooks.
+func New(ctx context.Context, pool *pgxpool.Pool, opts ...Option) (*Store, error) {
+	cfg, err := prepare(pool, opts)
+	if err != nil {
+		return nil, fmt.Errorf("pgstore: %w", err)
+	}
+	var found installation
+	err = pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) (err error) {
+		found, err = inspect(ctx, tx, cfg.names)
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("pgstore: %w", err)
+	}
+	own, err := pgxpool.NewWithConfig(ctx, ownConfig(pool, found.pooled))
+	if err != nil {
+		return nil, fmt.Errorf("pgstore: %w", err)
+	}
+
+	s := &Store{cfg: cfg, sql: newStatements(found.names), pool: own, slow: semaphore.NewWeighted(slowConns)}
+	s.puts = batch.New(batch.Config[putOp]{Send: s.sendPuts, InFlight: putConns, Prompt: true})
+	s.gets = batch.New(batch.Config[getOp]{Send: s.sendGets, InFlight: getConns, Prompt: true})
+
+	background, stop := context.WithCancel(context.Background())
+	s.stopSweeper = stop
+	if cfg.sweepInterval > 0 {
+		s.sweeper.Go(func() { s.keepSweeping(background) })
+	}
+	return s, nil
+}
+
+// Close stops the sweeper, waits for calls under way and closes the store's own
+// connections. Close the guard first. The pool given to [New] stays open.
+// Calling Close again does nothing.
+func (s *Store) Close() {
+	s.stopSweeper()
+	s.sweeper.Wait()
+	s.pool.Close()
+}
+
+// statements is the SQL that a store sends, with its names filled in.
+type statements struct{ get, put, finish, sweep, scan string }
+
+func newStatements(n names) statements {
+	return statements{
+		get:    `SELECT * FROM ` + n.object("_get") + `($1, $2)`,
+		put:    `SELECT * FROM ` + n.object("_put") + `($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`,
+		finish: `SELECT ` + n.object("_finish") + `($1::uuid, $2::uuid, $3::bytea, $4::bigint)`,
+		sweep:  `SELECT * FROM ` + n.object("_sweep") + `($1, $2)`,
+		scan:   `SELECT * FROM ` + n.object("_scan") + `($1, $2, $3)`,
+	}
+}

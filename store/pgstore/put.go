@@ -1,0 +1,161 @@
+package pgstore
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/idempotency/idempotency/internal/batch"
+	"github.com/idempotency/idempotency/store"
+)
+
+// Put implements [store.Store]. It fails with [store.ErrBusy] rather than wait
+// for a transaction in which a handler has completed the record. A Done record
+// comes back with its TTL.
+func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	if next.State < store.Held || next.State > store.Done {
+		return store.Record{}, fmt.Errorf("pgstore: put: %w: state %d cannot be stored", store.ErrNotWritten, next.State)
+	}
+	op := &putOp{id: id, old: old, next: next}
+	rec, err := s.try(ctx, op)
+	if err == nil && rec.State == store.Absent && op.kind() != creation {
+		// A record seldom vanishes, so only a creation pays for trying to insert.
+		rec, err = s.try(ctx, &putOp{id: id, next: next})
+	}
+	replaceable := rec.State == store.Absent || op.kind() != creation && rec.Version == old
+	if err == nil && replaceable && !rec.Is(next) {
+		// The row was locked, or changed between the attempt and the read.
+		err = store.ErrBusy
+	}
+	if err != nil {
+		return store.Record{}, fmt.Errorf("pgstore: put: %w", err)
+	}
+	return rec, nil
+}
+
+type putOp struct {
+	id   store.ID
+	old  store.Version
+	next store.Record
+
+	found store.Entry
+	err   error
+}
+
+// putKind decides which lock a write takes. The order is the put function's.
+type putKind int
+
+const (
+	creation putKind = iota
+	renewal
+	change
+)
+
+func (op *putOp) kind() putKind {
+	switch {
+	case op.old == store.Version{}:
+		return creation
+	case op.next.State == store.Held && op.next.Version.Owner == op.old.Owner:
+		return renewal
+	default:
+		return change
+	}
+}
+
+// try sends op once and returns the record that is there afterwards.
+func (s *Store) try(ctx context.Context, op *putOp) (store.Record, error) {
+	if err := s.send(ctx, op); err != nil {
+		return store.Record{}, err
+	}
+	rec, err := s.whole(ctx, op.found)
+	if err != nil {
+		return store.Record{}, notWritten(err)
+	}
+	return rec, nil
+}
+
+func (s *Store) send(ctx context.Context, op *putOp) error {
+	size := len(op.next.Data)
+	if size > batch.Large {
+		if err := s.slow.Acquire(ctx, 1); err != nil {
+			return notWritten(err)
+		}
+		defer s.slow.Release(1)
+	}
+	if err := s.puts.Do(ctx, op, size); err != nil {
+		return err
+	}
+	return op.err
+}
+
+// sendPuts tries the first operation on each id. Later ones share its result,
+// as if they had come just after it.
+func (s *Store) sendPuts(ctx context.Context, ops []*putOp) {
+	found := make(map[store.ID]store.Entry, len(ops))
+	distinct := make([]*putOp, 0, len(ops))
+	for _, op := range ops {
+		if _, repeated := found[op.id]; !repeated {
+			// This stands unless the put function returns a row for the id.
+			found[op.id] = store.Entry{ID: op.id, Record: op.next, Size: len(op.next.Data)}
+			distinct = append(distinct, op)
+		}
+	}
+	slices.SortFunc(distinct, func(a, b *putOp) int {
+		return cmp.Or(cmp.Compare(a.kind(), b.kind()), bytes.Compare(a.id[:], b.id[:]))
+	})
+	err := s.transact(ctx, s.sql.put, putArgs(distinct), into(found))
+	for _, op := range ops {
+		op.found, op.err = found[op.id], err
+	}
+}
+
+// putArgs turns sorted operations into the arguments of the put function.
+func putArgs(ops []*putOp) []any {
+	var lastNew, lastRenewal int
+	for i, op := range ops {
+		if op.kind() == creation {
+			lastNew = i + 1
+		}
+		if op.kind() != change {
+			lastRenewal = i + 1
+		}
+	}
+	return []any{
+		lastNew, lastRenewal,
+		column(ops, func(op *putOp) pgtype.UUID { return asUUID(op.id) }),
+		column(ops, func(op *putOp) pgtype.UUID { return asUUID(op.old.Owner) }),
+		column(ops, func(op *putOp) int64 { return int64(op.old.Rev) }),
+		column(ops, func(op *putOp) int16 { return int16(op.next.State) }),
+		column(ops, func(op *putOp) pgtype.UUID {
+			return pgtype.UUID{Bytes: op.next.Version.Owner, Valid: op.next.State != store.Done}
+		}),
+		column(ops, func(op *putOp) pgtype.Int8 {
+			return pgtype.Int8{Int64: int64(op.next.Version.Rev), Valid: op.next.State != store.Done}
+		}),
+		column(ops, func(op *putOp) pgtype.Interval {
+			return pgtype.Interval{Microseconds: op.next.Lease.Microseconds(), Valid: op.next.State == store.Held}
+		}),
+		column(ops, func(op *putOp) pgtype.Interval {
+			return pgtype.Interval{Microseconds: op.next.TTL.Microseconds(), Valid: true}
+		}),
+		column(ops, func(op *putOp) []byte {
+			if op.next.Data == nil {
+				return []byte{} // nil would be NULL
+			}
+			return op.next.Data
+		}),
+		batch.Large,
+	}
+}
+
+func column[T any](ops []*putOp, field func(*putOp) T) pgtype.FlatArray[T] {
+	values := make(pgtype.FlatArray[T], len(ops))
+	for i, op := range ops {
+		values[i] = field(op)
+	}
+	return values
+}

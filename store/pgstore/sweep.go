@@ -1,0 +1,69 @@
+package pgstore
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+)
+
+// sweepTimeout frees the sweeper from a connection that has gone silent.
+const sweepTimeout = time.Minute
+
+// Sweep deletes expired records and returns how many, also after an error.
+// Expired records count as absent already, so this only reclaims space.
+//
+// It works in short transactions, rests for as long as each one took, and skips
+// rows that are in use. Any number of processes may sweep at once.
+func (s *Store) Sweep(ctx context.Context) (deleted int64, err error) {
+	var since pgtype.Timestamptz
+	for {
+		start := time.Now()
+		step, err := s.sweepOnce(ctx, since)
+		if err != nil {
+			return deleted, fmt.Errorf("pgstore: sweep: %w", err)
+		}
+		deleted += int64(step.deleted)
+		if step.examined < s.cfg.sweepBatch {
+			return deleted, nil
+		}
+		since = step.reached
+		if err := sleep(ctx, time.Since(start)); err != nil {
+			return deleted, fmt.Errorf("pgstore: sweep: %w", err)
+		}
+	}
+}
+
+type sweepStep struct {
+	examined, deleted int32
+	reached           pgtype.Timestamptz
+}
+
+func (s *Store) sweepOnce(ctx context.Context, since pgtype.Timestamptz) (sweepStep, error) {
+	ctx, cancel := context.WithTimeout(ctx, sweepTimeout)
+	defer cancel()
+	var step sweepStep
+	err := s.transactSlow(ctx, s.sql.sweep, []any{since, s.cfg.sweepBatch}, func(rows pgx.Rows) error {
+		return rows.Scan(&step.examined, &step.deleted, &step.reached)
+	})
+	return step, err
+}
+
+func (s *Store) keepSweeping(ctx context.Context) {
+	for sleep(ctx, s.cfg.sweepInterval) == nil {
+		if _, err := s.Sweep(ctx); err != nil && ctx.Err() == nil {
+			s.cfg.logger.WarnContext(ctx, "idempotency: expired records were not swept", "error", err)
+		}
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

@@ -1,0 +1,72 @@
+package pgstore
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/idempotency/idempotency/store"
+)
+
+// InTx lets idempotency.Complete save an answer in tx, a transaction on the
+// store's database at any isolation level. The caller still commits or rolls
+// back, and must roll back if Complete fails.
+//
+// From Complete until the transaction ends, nobody can take the key over or
+// settle it. Its lease is still renewed, and other keys are not held up.
+func (s *Store) InTx(tx pgx.Tx) store.Tx {
+	return handlerTx(func(ctx context.Context, args ...any) pgx.Row {
+		return tx.QueryRow(ctx, s.sql.finish, args...)
+	})
+}
+
+// SQLTx is a database/sql transaction, such as *sql.Tx or *sqlx.Tx. Commit and
+// Rollback are never called: they are there to rule out *sql.DB, which would
+// commit the answer apart from the handler's work.
+type SQLTx interface {
+	QueryRowContext(ctx context.Context, query string, args ...any) *sql.Row
+	Commit() error
+	Rollback() error
+}
+
+// InSQLTx is [Store.InTx] for database/sql, with any PostgreSQL driver. Inside
+// a GORM transaction, pass tx.Statement.ConnPool.(pgstore.SQLTx).
+//
+// With a driver other than pgx, a key lost after a REPEATABLE READ or
+// SERIALIZABLE snapshot was taken gives the driver's serialization failure,
+// without [store.ErrNotOwner].
+func (s *Store) InSQLTx(tx SQLTx) store.Tx {
+	return handlerTx(func(ctx context.Context, args ...any) pgx.Row {
+		return tx.QueryRowContext(ctx, s.sql.finish, args...)
+	})
+}
+
+// handlerTx calls the schema's finish function in a handler's transaction.
+type handlerTx func(ctx context.Context, args ...any) pgx.Row
+
+func (finish handlerTx) Complete(ctx context.Context, id store.ID, owner store.Token, data []byte, ttl time.Duration) error {
+	// Every driver and query mode can send strings, bytes and integers.
+	var owned bool
+	err := finish(ctx, asUUID(id).String(), asUUID(owner).String(), data, ttl.Milliseconds()).Scan(&owned)
+	switch {
+	case changedSinceSnapshot(err):
+		return fmt.Errorf("pgstore: complete: %w: %w", store.ErrNotOwner, err)
+	case err != nil:
+		return fmt.Errorf("pgstore: complete: %w", err)
+	case !owned:
+		return fmt.Errorf("pgstore: complete: %w", store.ErrNotOwner)
+	}
+	return nil
+}
+
+// changedSinceSnapshot tells a record that changed hands from a serialization
+// failure caused by the handler's own work. The two have the same code.
+func changedSinceSnapshot(err error) bool {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && pgErr.Code == "40001" && pgErr.Routine == "ExecLockRows"
+}
