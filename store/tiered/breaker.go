@@ -1,0 +1,136 @@
+package tiered
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/sony/gobreaker/v2"
+
+	"github.com/idempotency/idempotency/internal/notice"
+)
+
+// BreakerState says whether calls are using the cache.
+type BreakerState uint8
+
+const (
+	// BreakerClosed means that the cache is in use.
+	BreakerClosed BreakerState = iota
+	// BreakerHalfOpen means that the next call tests the cache, without waiting for it.
+	BreakerHalfOpen
+	// BreakerOpen means that calls go to the primary alone.
+	BreakerOpen
+)
+
+// String returns "closed", "half-open" or "open".
+func (b BreakerState) String() string {
+	switch b {
+	case BreakerClosed:
+		return "closed"
+	case BreakerHalfOpen:
+		return "half-open"
+	default:
+		return "open"
+	}
+}
+
+// Breaker returns the state of the cache's circuit breaker. It opens after five
+// failures in a row, or once a fifth of the last ten seconds' calls (and at
+// least 20) have failed, and closes when a test of the cache succeeds.
+func (s *Store) Breaker() BreakerState {
+	switch s.breaker.State() {
+	case gobreaker.StateClosed:
+		return BreakerClosed
+	case gobreaker.StateHalfOpen:
+		return BreakerHalfOpen
+	default:
+		return BreakerOpen
+	}
+}
+
+var (
+	errCallerLeft = errors.New("the caller left")
+	errNoTime     = errors.New("the cache was too slow for the caller's deadline")
+)
+
+func newBreaker(cooldown time.Duration) *gobreaker.TwoStepCircuitBreaker[struct{}] {
+	return gobreaker.NewTwoStepCircuitBreaker[struct{}](gobreaker.Settings{
+		Timeout:      cooldown,
+		Interval:     10 * time.Second,
+		BucketPeriod: time.Second,
+		ReadyToTrip: func(c gobreaker.Counts) bool {
+			// One hung shard of a cluster fails many calls, but few in a row.
+			return c.ConsecutiveFailures >= 5 || c.TotalFailures >= 20 && 4*c.TotalFailures >= c.TotalSuccesses
+		},
+		IsExcluded: func(err error) bool { return errors.Is(err, errCallerLeft) },
+	})
+}
+
+// cacheCall is a read, or a write that returns no value.
+type cacheCall func(context.Context) ([]byte, error)
+
+// try makes a call to the cache and reports whether it worked.
+func (s *Store) try(ctx context.Context, call cacheCall) ([]byte, bool) {
+	if ctx.Err() != nil {
+		return nil, false
+	}
+	value, err := s.guarded(ctx, call)
+	if err != nil {
+		if ctx.Err() == nil {
+			notice.CacheBypassed(ctx, err)
+		}
+		return nil, false
+	}
+	return value, true
+}
+
+func (s *Store) guarded(ctx context.Context, call cacheCall) ([]byte, error) {
+	report, err := s.breaker.Allow()
+	if err != nil {
+		return nil, err
+	}
+	run := func(ctx context.Context) ([]byte, error) {
+		limited, cancel := context.WithTimeout(ctx, s.cfg.timeout)
+		defer cancel()
+		value, err := call(limited)
+		if err != nil && ctx.Err() != nil {
+			report(errCallerLeft)
+		} else {
+			report(err)
+		}
+		return value, err
+	}
+
+	if s.breaker.State() != gobreaker.StateClosed {
+		go run(context.WithoutCancel(ctx)) //nolint:errcheck // The breaker gets the result.
+		return nil, gobreaker.ErrOpenState
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		if patience := time.Until(deadline) / 4; patience < s.cfg.timeout {
+			return waitFor(ctx, patience, run)
+		}
+	}
+	return run(ctx)
+}
+
+// waitFor stops waiting after patience but lets the call go on, so that the
+// breaker judges the cache by its own timeout and not by one hurried caller's.
+func waitFor(ctx context.Context, patience time.Duration, call cacheCall) ([]byte, error) {
+	var (
+		value []byte
+		err   error
+		done  = make(chan struct{})
+	)
+	go func() {
+		defer close(done)
+		value, err = call(context.WithoutCancel(ctx))
+	}()
+	select {
+	case <-done:
+		return value, err
+	case <-time.After(patience):
+		return nil, errNoTime
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}

@@ -1,0 +1,154 @@
+package tiered
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/idempotency/idempotency/store"
+)
+
+// markerOwner owns the records in the old store that say "this key lives in the
+// new one". Replicas of different releases must agree on it.
+var markerOwner = store.Token([]byte("moved to new one"))
+
+// markerSlack is how much longer than its record a marker is written to last. It
+// covers the time between the two writes, and spares most renewals the first.
+const markerSlack = time.Minute
+
+// Move returns a store for the time it takes to go from one store to another
+// without running any key twice. It takes two rolling deploys:
+//
+//  1. Replace from with Move(from, to) on every replica.
+//  2. Settle the keys whose outcome is unknown, and wait until the longest TTL
+//     has passed since that and since the last old replica stopped.
+//  3. Replace Move(from, to) with to.
+//
+// A key that is running, unknown or done in from stays there. Any other is
+// claimed in to, after a marker in from has made replicas that know only from
+// refuse it as in progress. So new keys need both stores to be up, and markers
+// are only as safe as from's other records.
+//
+// A transaction on to cannot complete a key that lives in from: it gets
+// [store.ErrNotOwner].
+func Move(from, to store.Store) store.Store {
+	return &move{from: from, to: to}
+}
+
+type move struct{ from, to store.Store }
+
+func (m *move) Get(ctx context.Context, id store.ID) (store.Record, error) {
+	early, cancel := halfOf(ctx)
+	defer cancel()
+	rec, fromErr := m.from.Get(early, id)
+	if fromErr == nil && rec.State != store.Absent && !isMarker(rec) {
+		return rec, nil
+	}
+	rec, err := m.to.Get(ctx, id)
+	if err != nil || rec.State == store.Absent {
+		return store.Record{}, errors.Join(fromErr, err)
+	}
+	return rec, nil
+}
+
+func (m *move) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	for {
+		rec, err := m.mark(ctx, id, old, next)
+		switch {
+		case err != nil:
+			return m.putUnmarked(ctx, id, old, next, err)
+		case isMarker(rec):
+			return m.to.Put(ctx, id, old, next)
+		case rec.State == store.Done || rec.Version != old:
+			return rec, nil
+		}
+		// A marker here means that the record has just expired and moved.
+		if rec, err = m.from.Put(ctx, id, old, next); err != nil || !isMarker(rec) {
+			return rec, err
+		}
+	}
+}
+
+// mark returns the key's real record in the old store, or else makes sure of a
+// marker that will outlive next and returns that.
+func (m *move) mark(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	ctx, cancel := halfOf(ctx)
+	defer cancel()
+	ttl := max(next.TTL, next.TTL+markerSlack) // in case the sum overflows
+	marker := store.Record{State: store.Held, Lease: ttl, TTL: ttl}
+	if next.State == store.Held {
+		// With the claim's data, an old replica can tell a retry from a reused key.
+		marker.Data = next.Data
+	}
+	var replace store.Version
+	for {
+		marker.Version = store.Version{Owner: markerOwner, Rev: rand.Uint64()} // Unique, not secret.
+		rec, err := m.from.Put(ctx, id, replace, marker)
+		switch {
+		case err != nil || rec.Is(marker):
+			return rec, err
+		case isMarker(rec) && rec.TTL < ttl-markerSlack/2:
+			marker.Data = rec.Data
+		case rec.State == store.Released && rec.Version == old && next.State == store.Held:
+			// Claiming a free key where it is would keep the old store in use
+			// for another TTL.
+		default:
+			return rec, nil
+		}
+		replace = rec.Version
+	}
+}
+
+// putUnmarked does what is safe while the old store is failing: it goes on with
+// a key that is held or done in the new one, and starts no other.
+func (m *move) putUnmarked(ctx context.Context, id store.ID, old store.Version, next store.Record, cause error) (store.Record, error) {
+	rec, err := m.to.Get(ctx, id)
+	switch {
+	case err != nil || rec.State == store.Absent || rec.State == store.Released:
+		return store.Record{}, fmt.Errorf("tiered: move: %w: %w", store.ErrNotWritten, errors.Join(cause, err))
+	case rec.State == store.Held && rec.Version == old:
+		return m.to.Put(ctx, id, old, next)
+	}
+	return rec, nil
+}
+
+// Scan goes through the old store, without its markers, and then the new one.
+func (m *move) Scan(ctx context.Context, q store.Query) (store.Page, error) {
+	const inFrom, inTo = "from:", "to:"
+	if cursor, ok := strings.CutPrefix(q.Cursor, inTo); ok {
+		q.Cursor = cursor
+		page, err := m.to.Scan(ctx, q)
+		if page.Next != "" {
+			page.Next = inTo + page.Next
+		}
+		return page, err
+	}
+	q.Cursor = strings.TrimPrefix(q.Cursor, inFrom)
+	page, err := m.from.Scan(ctx, q)
+	if err != nil {
+		return store.Page{}, err
+	}
+	page.Entries = slices.DeleteFunc(page.Entries, func(e store.Entry) bool { return isMarker(e.Record) })
+	if page.Next == "" {
+		page.Next = inTo
+	} else {
+		page.Next = inFrom + page.Next
+	}
+	return page, nil
+}
+
+func isMarker(rec store.Record) bool {
+	return rec.State == store.Held && rec.Version.Owner == markerOwner
+}
+
+// halfOf keeps a hung old store from using the time that the new one needs.
+func halfOf(ctx context.Context) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		return context.WithTimeout(ctx, time.Until(deadline)/2)
+	}
+	return ctx, func() {}
+}

@@ -1,0 +1,94 @@
+// Package tiered puts a cache of finished answers in front of a store, and
+// moves a service from one store to another.
+//
+// The primary store decides every claim, so the cache may be down, slow,
+// flushed or stale without any key running twice. While the primary is down,
+// the cache still replays the answers that it has.
+package tiered
+
+import (
+	"context"
+	"time"
+
+	"github.com/sony/gobreaker/v2"
+
+	"github.com/idempotency/idempotency/store"
+)
+
+// Cache holds values that it may lose at any time. The Store checks each one
+// for damage and expiry. The methods are safe for concurrent use and return no
+// later than their context's deadline; neither side changes a value afterwards.
+type Cache interface {
+	// Get returns the value, or nil and no error if there is none.
+	Get(ctx context.Context, id store.ID) ([]byte, error)
+	// Set keeps the value for at most ttl, which is a millisecond or more.
+	Set(ctx context.Context, id store.ID, value []byte, ttl time.Duration) error
+}
+
+// Store is a [store.Store] with a cache. It is safe for concurrent use, and has
+// nothing of its own to close.
+type Store struct {
+	cache   Cache
+	primary store.Store
+	cfg     config
+	breaker *gobreaker.TwoStepCircuitBreaker[struct{}]
+}
+
+var _ store.Store = (*Store)(nil)
+
+// New returns primary with cache in front of it, and contacts neither. Only the
+// Done records that primary returns with a TTL are cached; pgstore gives all of
+// them one. A cache must serve only one primary.
+func New(cache Cache, primary store.Store, opts ...Option) *Store {
+	cfg := config{timeout: 100 * time.Millisecond, cooldown: time.Second}
+	for _, opt := range opts {
+		opt(&cfg)
+	}
+	return &Store{cache: cache, primary: primary, cfg: cfg, breaker: newBreaker(cfg.cooldown)}
+}
+
+// Get implements [store.Store]. It asks the cache first.
+func (s *Store) Get(ctx context.Context, id store.ID) (store.Record, error) {
+	return s.through(ctx, id, true, func() (store.Record, error) {
+		return s.primary.Get(ctx, id)
+	})
+}
+
+// Put implements [store.Store]. A claim, which has the zero version, asks the
+// cache first. An answer is in the cache when Put returns, if the cache is well.
+func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	return s.through(ctx, id, old == store.Version{}, func() (store.Record, error) {
+		return s.primary.Put(ctx, id, old, next)
+	})
+}
+
+// Scan implements [store.Store], on the primary alone.
+func (s *Store) Scan(ctx context.Context, q store.Query) (store.Page, error) {
+	return s.primary.Scan(ctx, q)
+}
+
+// through makes a call to the primary unless the cache has the answer, and
+// caches the answer that comes back.
+func (s *Store) through(ctx context.Context, id store.ID, askCache bool, call func() (store.Record, error)) (store.Record, error) {
+	cacheWorks := true
+	if askCache {
+		var value []byte
+		value, cacheWorks = s.try(ctx, func(ctx context.Context) ([]byte, error) { return s.cache.Get(ctx, id) })
+		if rec, ok := open(id, value); ok {
+			return rec, nil
+		}
+	}
+
+	// The TTL counts from some moment after this, so the copy expires first.
+	start := time.Now()
+	rec, err := call()
+	if err != nil || !cacheWorks || rec.State != store.Done || len(rec.Data) == 0 {
+		return rec, err
+	}
+	expiry := start.Add(rec.TTL)
+	if ttl := time.Until(expiry); ttl >= time.Millisecond {
+		value := seal(id, rec.Data, expiry)
+		s.try(ctx, func(ctx context.Context) ([]byte, error) { return nil, s.cache.Set(ctx, id, value, ttl) })
+	}
+	return rec, nil
+}
