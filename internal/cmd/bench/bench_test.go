@@ -1,0 +1,38 @@
+package main
+
+import (
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/idempotency/idempotency/internal/servers/servertest"
+)
+
+func TestMessagesHaveTheStatedSizes(t *testing.T) {
+	for want, m := range map[int]proto.Message{
+		100: usualRequest, 200: usualResponse, 0: binaryResponse(0), 4 << 20: binaryResponse(4 << 20),
+	} {
+		if got := proto.Size(m); got != want {
+			t.Errorf("a message of %d bytes has %d", want, got)
+		}
+	}
+}
+
+// A round fails unless the handler ran once for each first call and never for
+// a replay, so this also shows that both baselines work.
+func TestBothSidesRun(t *testing.T) {
+	servertest.Binary(t, "redis-server")
+	servertest.Binary(t, "initdb")
+	var out strings.Builder
+	b := &bench{out: &out, rounds: 1, span: 20 * time.Millisecond, only: regexp.MustCompile(`Redis, 64|pgstore, 8`)}
+	if err := b.run(); err != nil {
+		t.Fatal(err)
+	}
+	rows := regexp.MustCompile(`calls/s \| [0-9.]+ \| [0-9.]+ \|`).FindAllString(out.String(), -1)
+	if len(rows) != 6 {
+		t.Errorf("got %d rows with both figures, want 6:\n%s", len(rows), &out)
+	}
+}

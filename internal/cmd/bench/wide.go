@@ -1,0 +1,102 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/google/uuid"
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/retry"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/fingerprint"
+	"github.com/idempotency/idempotency/internal/testpb"
+)
+
+func (b *bench) stores() {
+	usual := load{callers: usualCallers}
+	b.rates("memstore", b.inMemory, usual)
+	b.rates("Redis Cluster", b.onCluster, usual)
+	b.rates("Redis Cluster, 1 caller", b.onCluster, load{callers: 1})
+	for _, n := range []int{1, 8, 64, 1024} {
+		b.rates(fmt.Sprintf("Redis 1 ms away, %d calling", n), b.onDistantRedis, load{callers: n})
+	}
+	b.rate("pgstore, replays", b.onPostgres, load{callers: usualCallers, replay: true})
+	b.rates("pgstore, 8 calling", b.onPostgres, load{callers: 8})
+	b.rates("pgstore, 1 calling", b.onPostgres, load{callers: 1})
+	b.rates("tiered", b.onTiered, usual)
+}
+
+func (b *bench) callers() {
+	for _, n := range []int{1, 2, 4, 16, 256, 1024} {
+		b.rates(fmt.Sprintf("%d calling", n), b.onRedis, load{callers: n})
+	}
+	b.rate("10,000 handlers of 100 ms at once", b.onRedis, load{callers: 10_000, work: 100 * time.Millisecond})
+}
+
+func (b *bench) sizes() {
+	for _, size := range []struct {
+		name           string
+		bytes, callers int
+	}{{"0 B", 0, 64}, {"2 KiB", 2 << 10, 64}, {"16 KiB", 16 << 10, 64}, {"256 KiB", 256 << 10, 8}, {"4 MiB", 4 << 20, 4}} {
+		b.rates(size.name+" binary", b.onRedis, load{callers: size.callers, response: binaryResponse(size.bytes)})
+		if size.bytes >= 16<<10 {
+			b.rates(size.name+" text", b.onRedis, load{callers: size.callers, response: textResponse(size.bytes)})
+		}
+	}
+}
+
+func (b *bench) fingerprints() {
+	for _, shape := range []struct {
+		name    string
+		request *testpb.Request
+	}{
+		{"Flat, 100 B", usualRequest},
+		{"Flat, 4 MiB", flatRequest(4 << 20)},
+		{"Nested, 10 items", nestedRequest(10)},
+		{"Nested, 10,000 items", nestedRequest(10_000)},
+		{"Map, 10 entries", mapRequest(10)},
+		{"Map, 10,000 entries", mapRequest(10_000)},
+		{"Any, 10 items", anyRequest(10)},
+		{"Any, 10,000 items", anyRequest(10_000)},
+	} {
+		b.row(shape.name, "ns", func(s side) float64 {
+			if s == baseline {
+				return b.nanosPerCall(func() { must(hashRequest(shape.request)) })
+			}
+			return b.nanosPerCall(func() { must(fingerprint.Of(shape.request, nil)) })
+		})
+	}
+}
+
+// clients has as its baseline an interceptor that only adds a UUID.
+func (b *bench) clients() {
+	sent := func(context.Context, string, any, any, *grpc.ClientConn, ...grpc.CallOption) error { return nil }
+	addKey := func(next grpc.UnaryClientInterceptor) grpc.UnaryClientInterceptor {
+		return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, _ ...grpc.CallOption) error {
+			ctx = metadata.AppendToOutgoingContext(ctx, idempotency.KeyHeader, uuid.NewString())
+			if next == nil {
+				return invoker(ctx, method, req, reply, cc)
+			}
+			return next(ctx, method, req, reply, cc, invoker)
+		}
+	}
+	compare := func(name string, interceptors map[side]grpc.UnaryClientInterceptor) {
+		b.row(name, "ns", func(s side) float64 {
+			intercept := interceptors[s]
+			return b.nanosPerCall(func() {
+				check(intercept(background, testpb.Bank_Charge_FullMethodName, usualRequest, nil, nil, sent))
+			})
+		})
+	}
+	compare("UnaryClientInterceptor", map[side]grpc.UnaryClientInterceptor{
+		baseline: addKey(nil),
+		library:  idempotency.UnaryClientInterceptor(),
+	})
+	compare("RetryClientInterceptor", map[side]grpc.UnaryClientInterceptor{
+		baseline: addKey(retry.UnaryClientInterceptor(retry.WithMax(5))),
+		library:  idempotency.RetryClientInterceptor(),
+	})
+}
