@@ -1,0 +1,98 @@
+package idemotel
+
+import (
+	"context"
+	"strings"
+	"sync/atomic"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/idempotency/idempotency"
+)
+
+// kinds are what events are counted by: a refusal's reason, or else the decision.
+var kinds = [...]string{
+	string(idempotency.Executed),
+	string(idempotency.Replayed),
+	string(idempotency.Released),
+	string(idempotency.LeftUnknown),
+	string(idempotency.Refused),
+	string(idempotency.ReasonKeyRequired),
+	string(idempotency.ReasonKeyInvalid),
+	string(idempotency.ReasonKeyReused),
+	string(idempotency.ReasonInProgress),
+	string(idempotency.ReasonStoreUnavailable),
+	string(idempotency.ReasonOutcomeUnknown),
+	string(idempotency.ReasonDuplicate),
+	string(idempotency.ReasonResultLost),
+	string(idempotency.Waited),
+	string(idempotency.TakenOver),
+	string(idempotency.Settled),
+	string(idempotency.SaveFailed),
+	string(idempotency.SavedLate),
+	string(idempotency.CacheBypassed),
+}
+
+type eventCounts [len(kinds)]atomic.Int64
+
+// kind is one of kinds, with its attributes made in advance.
+type kind struct {
+	index   int
+	outcome attribute.KeyValue
+	event   metric.ObserveOption
+	span    []attribute.KeyValue
+}
+
+var kindByName = func() map[string]*kind {
+	byName := map[string]*kind{}
+	for i, name := range kinds {
+		label := strings.ToLower(name)
+		byName[name] = &kind{
+			index:   i,
+			outcome: attribute.String("outcome", label),
+			event:   metric.WithAttributes(attribute.String("event", label)),
+			span:    []attribute.KeyValue{attribute.String("idempotency.outcome", label)},
+		}
+	}
+	return byName
+}()
+
+func (t *Telemetry) observe(ctx context.Context, e idempotency.Event) {
+	name := string(e.Decision)
+	if e.Decision == idempotency.Refused && e.Reason != "" {
+		name = string(e.Reason)
+	}
+	k := kindByName[name]
+	if k == nil {
+		return // a metric must not fail a call
+	}
+	t.events[k.index].Add(1)
+
+	if e.Decision == idempotency.Waited {
+		t.waitTime.Record(ctx, e.Duration.Seconds(), t.methods.of(&e).record...)
+	}
+	if !e.Final {
+		return
+	}
+	m := t.methods.of(&e)
+	m.calls[k.index].Add(1)
+	if e.Decision == idempotency.Executed {
+		t.recordSize.Record(ctx, int64(e.Size), m.record...)
+	}
+	trace.SpanFromContext(ctx).SetAttributes(k.span...)
+}
+
+func (t *Telemetry) collectEvents(o metric.Observer) {
+	for _, k := range kindByName {
+		o.ObserveInt64(t.eventCount, t.events[k.index].Load(), k.event)
+	}
+	for _, m := range t.methods.all() {
+		for _, k := range kindByName {
+			if n := m.calls[k.index].Load(); n > 0 {
+				o.ObserveInt64(t.callCount, n, metric.WithAttributes(m.label, k.outcome))
+			}
+		}
+	}
+}
