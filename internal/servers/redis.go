@@ -100,6 +100,15 @@ func (r *Redis) Info(field string) (string, error) {
 
 // AwaitReplicas returns once n replicas receive this master's writes.
 func (r *Redis) AwaitReplicas(n int) error {
+	// A write from before the replicas attached is in their snapshot, and
+	// counts as acknowledged before any stream flows. The second is not.
+	if err := r.awaitAcks(n); err != nil {
+		return err
+	}
+	return r.awaitAcks(n)
+}
+
+func (r *Redis) awaitAcks(n int) error {
 	ctx := context.Background()
 	return poll("replicas of "+r.Addr, func() error {
 		// WAIT needs a write on its own connection to wait for. This one is
