@@ -1,0 +1,129 @@
+# Prometheus rules for the metrics of package idemotel.
+# metrics.md explains the metrics, and operations.md what to do about each alert.
+#
+# The rules that fire on one event have a second half, "unless ... offset", for
+# an event that came before a new server's first scrape.
+groups:
+  - name: idempotency
+    rules:
+      - alert: IdempotencyOutcomeUnknown
+        expr: |
+          sum by (job) (
+            increase(idempotency_events_total{event=~"outcome_unknown|left_unknown"}[10m]) > 0
+            or (idempotency_events_total{event=~"outcome_unknown|left_unknown"} > 0
+              unless idempotency_events_total offset 10m)
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: A call may or may not have taken effect.
+          description: List the keys with `idemctl unknown`, find out what happened, and settle each.
+
+      - alert: IdempotencySaveFailed
+        expr: |
+          sum by (job) (
+            increase(idempotency_events_total{event="save_failed"}[10m]) > 0
+            or (idempotency_events_total{event="save_failed"} > 0
+              unless idempotency_events_total offset 10m)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: A handler's outcome could not be saved.
+          description: The server's log names the key, and says whether the write is being retried.
+
+      - alert: IdempotencyResultLost
+        expr: |
+          sum by (job) (
+            increase(idempotency_events_total{event="result_lost"}[10m]) > 0
+            or (idempotency_events_total{event="result_lost"} > 0
+              unless idempotency_events_total offset 10m)
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: A retry could not be given its stored answer.
+          description: Look for a missing encryption key, or an answer over the size limit.
+
+      - alert: IdempotencyKeyReused
+        expr: sum by (job) (increase(idempotency_events_total{event="key_reused"}[10m])) > 10
+        labels:
+          severity: warning
+        annotations:
+          summary: Clients send one key with different requests.
+          description: The audit log names the callers. A field that changes between retries needs WithIgnoredFields.
+
+      - alert: IdempotencyStoreFailing
+        expr: |
+          sum by (job) (rate(idempotency_store_errors_total[5m]))
+            / sum by (job) (rate(idempotency_store_duration_seconds_count[5m])) > 0.01
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Over 1% of store calls fail, so keyed calls are being refused.
+          description: The server's log has the store's error.
+
+      - alert: IdempotencyStoreSlow
+        expr: |
+          histogram_quantile(0.99,
+            sum by (job, le) (rate(idempotency_store_duration_seconds_bucket{operation!="scan"}[5m]))) > 0.25
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: One store call in a hundred takes over 250 ms.
+          description: A first call makes two store calls, and is refused if its claim times out.
+
+      - alert: IdempotencySavesPending
+        expr: idempotency_saves_pending > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Answers exist only in this server's memory.
+          description: Bring the store back. Restarting the server first leaves those keys unknown.
+
+      - alert: IdempotencyCacheBypassed
+        expr: idempotency_cache_breaker_state > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The cache is failing, so the primary store takes every replay.
+          description: Answers are still right. Bring Redis back before the load matters.
+
+      # A server that has a breaker uses Redis as a cache, which may fill and evict.
+      - alert: IdempotencyRedisEvicting
+        expr: |
+          max by (job, node) (
+            increase(idempotency_redis_keys_evicted_total[10m]) > 0
+            unless on (job, instance) idempotency_cache_breaker_state
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: Redis is evicting keys, and a call whose record is evicted can run twice.
+          description: Set maxmemory-policy to noeviction, and add memory or shorten the TTL.
+
+      - alert: IdempotencyRedisNearlyFull
+        expr: |
+          max by (job, node) (
+            idempotency_redis_memory_used_bytes / (idempotency_redis_memory_limit_bytes > 0) > 0.8
+            unless on (job, instance) idempotency_cache_breaker_state
+          )
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Redis has used over 80% of its memory, and refuses new keys when it is full.
+          description: Add memory or shorten the TTL. `idemctl stats` shows when records expire.
+
+      - alert: IdempotencyRedisUnseen
+        expr: idempotency_redis_up == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Redis does not answer INFO, so its memory and evictions are not being watched.
+          description: Check that every master is up, and that the server's Redis user may run INFO.

@@ -1,0 +1,24 @@
+//go:build !race
+
+package idemotel_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/store/memstore"
+)
+
+func TestMeasuringAllocatesNothing(t *testing.T) {
+	measured := newRig(t, memstore.New())
+	unmeasured, err := idempotency.New(memstore.New(), idempotency.SharedScope,
+		idempotency.WithObserver(func(context.Context, idempotency.Event) {}))
+	check(t, err)
+	allocs := func(r *rig) float64 {
+		return testing.AllocsPerRun(100, func() { r.call(t.Context(), charge, "k", 1, succeed) })
+	}
+	if with, without := allocs(measured), allocs(&rig{guard: unmeasured}); with > without {
+		t.Errorf("a replay makes %v allocations, and %v with an empty observer", with, without)
+	}
+}
