@@ -5,6 +5,12 @@ modules:
     lint:
       ignore:
         - internal/testpb
+  - path: examples/payments/proto
+    lint:
+      use:
+        - STANDARD
+      except:
+        - SERVICE_SUFFIX
 lint:
   use:
     - STANDARD
