@@ -1,0 +1,165 @@
+package gateway_test
+
+import (
+	"errors"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/idempotency/idempotency"
+	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
+	"github.com/idempotency/idempotency/gateway"
+	"github.com/idempotency/idempotency/store/memstore"
+)
+
+func TestEverySpellingOfAKeyReplays(t *testing.T) {
+	p := &payments{}
+	s := start(t, p, gateway.WithIdempotency())
+	first := s.charge(100, key, "k").want(http.StatusOK, "receipt-1").wantHeader(replayed, "")
+	for _, headers := range [][]string{
+		{key, "k"},
+		{key, `"k"`},
+		{key, "k", key, `"k"`},
+		{"Grpc-Metadata-" + key, "k"},
+		{"Grpc-Metadata-" + key, "k", key, "k"},
+	} {
+		s.charge(100, headers...).want(http.StatusOK, first.body).wantHeader(replayed, "true")
+	}
+	p.wantRuns(t, 1)
+	s.charge(100, key, "another").want(http.StatusOK, "receipt-2")
+}
+
+func TestMissingKey(t *testing.T) {
+	p := &payments{}
+	s := start(t, p, gateway.WithIdempotency())
+	s.charge(100).want(http.StatusBadRequest, "KEY_REQUIRED")
+	p.wantRuns(t, 0)
+	s.do(http.MethodPost, "/v1/orders", "{}").want(http.StatusOK, "order-1") // its key is optional
+}
+
+func TestMalformedKeyNeverRuns(t *testing.T) {
+	for name, headers := range map[string][]string{
+		"empty":               {key, ""},
+		"empty quotes":        {key, `""`},
+		"too long":            {key, strings.Repeat("k", 256)},
+		"not ASCII":           {key, "clé"},
+		"not UTF-8":           {key, "k\xff"},
+		"tab":                 {key, "a\tb"},
+		"prefixed, not ASCII": {"Grpc-Metadata-" + key, "clé"},
+		"good and bad":        {key, "k", key, "clé"},
+		"two keys":            {key, "a", key, "b"},
+		"two headers":         {key, "a", "Grpc-Metadata-" + key, "b"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			p := &payments{}
+			// This method's key is optional, so a dropped key would run it.
+			start(t, p, gateway.WithIdempotency()).do(http.MethodPost, "/v1/orders", "{}", headers...).
+				want(http.StatusBadRequest, "KEY_INVALID")
+			p.wantRuns(t, 0)
+		})
+	}
+}
+
+func TestReusedKey(t *testing.T) {
+	p := &payments{}
+	s := start(t, p, gateway.WithIdempotency())
+	s.charge(100, key, "k").want(http.StatusOK, "receipt-1")
+	s.charge(200, key, "k").want(http.StatusUnprocessableEntity, "KEY_REUSED").wantHeader(replayed, "")
+	p.wantRuns(t, 1)
+}
+
+func TestInProgress(t *testing.T) {
+	chargeTwiceAtOnce(t, gateway.WithIdempotency()).want(http.StatusConflict, "IN_PROGRESS").wantHeader("Retry-After", "1")
+}
+
+func TestHandlerErrorsReplayWithTheirOwnStatus(t *testing.T) {
+	for code, want := range map[codes.Code]int{
+		codes.InvalidArgument: http.StatusBadRequest,
+		codes.Unavailable:     http.StatusServiceUnavailable,
+	} {
+		p := &payments{during: func() error { return status.Error(code, "declined") }}
+		s := start(t, p, gateway.WithIdempotency())
+		first := s.charge(100, key, "k").want(want, "declined").wantHeader(replayed, "")
+		s.charge(100, key, "k").want(want, first.body).wantHeader(replayed, "true").wantHeader("Retry-After", "")
+		p.wantRuns(t, 1)
+	}
+}
+
+func TestStoreUnavailable(t *testing.T) {
+	p := &payments{}
+	front(t, backend(t, p, downStore{memstore.New()}), gateway.WithIdempotency()).charge(100, key, "k").
+		want(http.StatusServiceUnavailable, "STORE_UNAVAILABLE").wantHeader("Retry-After", "1")
+	p.wantRuns(t, 0)
+}
+
+func TestOutcomeUnknown(t *testing.T) {
+	p := &payments{during: func() error { return idempotency.OutcomeUnknown(errors.New("no word from the bank")) }}
+	s := start(t, p, gateway.WithIdempotency())
+	for range 2 {
+		s.charge(100, key, "k").want(http.StatusInternalServerError, "OUTCOME_UNKNOWN")
+	}
+	p.wantRuns(t, 1)
+}
+
+func TestResultLost(t *testing.T) {
+	p := &payments{}
+	s := front(t, backend(t, p, memstore.New(), idempotency.WithMaxAnswerSize(1)), gateway.WithIdempotency())
+	s.charge(100, key, "k").want(http.StatusOK, "receipt-1")
+	s.charge(100, key, "k").want(http.StatusInternalServerError, "RESULT_LOST")
+	p.wantRuns(t, 1)
+}
+
+func TestRejectedDuplicate(t *testing.T) {
+	p := &payments{}
+	s := start(t, p, gateway.WithIdempotency())
+	s.do(http.MethodPost, "/v1/orders", "{}", key, "k").want(http.StatusOK, "order-1")
+	s.do(http.MethodPost, "/v1/orders", "{}", key, "k").
+		want(http.StatusConflict, "DUPLICATE").want(http.StatusConflict, "order-1").wantHeader("Retry-After", "")
+	p.wantRuns(t, 1)
+}
+
+func TestWithKeyHeader(t *testing.T) {
+	const name = "X-Request-Key"
+	p := &payments{}
+	s := front(t, backend(t, p, memstore.New(), idempotency.WithKeyHeader(name)),
+		gateway.WithIdempotency(gateway.WithKeyHeader(name)))
+	for _, header := range []string{name, "Grpc-Metadata-" + name, key} {
+		s.charge(100, header, "k").want(http.StatusOK, "receipt-1")
+		s.charge(100, header, "clé").want(http.StatusBadRequest, "KEY_INVALID")
+	}
+	p.wantRuns(t, 1)
+}
+
+func TestBadKeyHeader(t *testing.T) {
+	for _, name := range []string{"", "two words", "grpc-key", "key-bin"} {
+		p := &payments{}
+		start(t, p, gateway.WithIdempotency(gateway.WithKeyHeader(name))).charge(100, key, "k").
+			want(http.StatusInternalServerError, "WithKeyHeader")
+		p.wantRuns(t, 0)
+	}
+}
+
+func TestHandlerServerIsRefused(t *testing.T) {
+	p := &payments{}
+	mux := runtime.NewServeMux(gateway.WithIdempotency())
+	check(t, pb.RegisterPaymentsHandlerServer(t.Context(), mux, p))
+	// The example has no GET route, so this one starts as generated code does.
+	check(t, mux.HandlePath(http.MethodGet, "/read", func(w http.ResponseWriter, r *http.Request, _ map[string]string) {
+		ctx := grpc.NewContextWithServerTransportStream(r.Context(), &runtime.ServerTransportStream{})
+		if _, err := runtime.AnnotateIncomingContext(ctx, mux, r, "/test.Service/Read"); err != nil {
+			t.Error(err)
+		}
+		w.WriteHeader(http.StatusNoContent)
+	}))
+	s := serve(t, mux)
+	s.charge(100, key, "k").want(http.StatusInternalServerError, "HandlerServer")
+	s.charge(100).want(http.StatusInternalServerError, "HandlerServer")
+	p.wantRuns(t, 0)
+	s.do(http.MethodGet, "/read", "", key, "k").want(http.StatusInternalServerError, "HandlerServer")
+	s.do(http.MethodGet, "/read", "").want(http.StatusNoContent, "")
+}
