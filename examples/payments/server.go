@@ -1,0 +1,114 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/auth"
+	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/recovery"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/reflection"
+	"google.golang.org/grpc/status"
+
+	"github.com/idempotency/idempotency"
+	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
+)
+
+const shutdownTimeout = 30 * time.Second
+
+type server struct {
+	addr   string     // of the gRPC listener
+	failed chan error // why a listener stopped
+
+	guard    *idempotency.Guard
+	grpc     *grpc.Server
+	http     []*http.Server
+	loopback *grpc.ClientConn // the gateway's, if there is one
+}
+
+// startServer returns once every address is listening, and prints them to out.
+func startServer(cfg config, db *storage, out io.Writer, opts ...idempotency.Option) (*server, error) {
+	telemetry, metrics, err := newMetrics(db.redis)
+	if err != nil {
+		return nil, err
+	}
+	// Without metrics, this is idempotency.New with the same arguments.
+	guard, err := telemetry.NewGuard(db.keys, callerName, slices.Concat(db.policy, opts, []idempotency.Option{
+		idempotency.ForMethod(pb.Payments_SendNotification_FullMethodName, idempotency.WithKeyFunc(notificationKey)),
+	})...)
+	if err != nil {
+		return nil, err
+	}
+
+	s := &server{guard: guard, failed: make(chan error, 1)}
+	s.grpc = grpc.NewServer(
+		// Recovery is outside the guard, so that a panic is never stored as an
+		// answer. Authentication is too, because the guard needs the caller.
+		grpc.ChainUnaryInterceptor(
+			recovery.UnaryServerInterceptor(recovery.WithRecoveryHandler(reportPanic)),
+			auth.UnaryServerInterceptor(authenticate),
+			guard.UnaryServerInterceptor(),
+		),
+		grpc.ChainStreamInterceptor(guard.StreamServerInterceptor()),
+	)
+	pb.RegisterPaymentsServer(s.grpc, &service{ledger: db.ledger, delay: cfg.delay})
+	reflection.Register(s.grpc)
+
+	s.addr, err = s.listen("-serve", cmp.Or(cfg.grpcAddr, "127.0.0.1:0"), s.grpc.Serve)
+	if err == nil {
+		fmt.Fprintln(out, "Serving gRPC on", s.addr)
+		err = s.startHTTP(cfg, metrics, out)
+	}
+	if err != nil {
+		return nil, errors.Join(err, s.shutdown())
+	}
+	return s, nil
+}
+
+// listen serves addr in the background, and returns it with its port filled in.
+func (s *server) listen(flag, addr string, serve func(net.Listener) error) (string, error) {
+	lis, err := net.Listen("tcp", addr)
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", flag, err)
+	}
+	go func() {
+		select {
+		case s.failed <- serve(lis):
+		default:
+		}
+	}()
+	return lis.Addr().String(), nil
+}
+
+// shutdown lets running calls finish, from the outside in. The storage must
+// stay open until it returns, because the guard may still be saving answers.
+func (s *server) shutdown() error {
+	ctx, cancel := context.WithTimeout(context.Background(), shutdownTimeout)
+	defer cancel()
+
+	var errs []error
+	for _, h := range s.http {
+		errs = append(errs, h.Shutdown(ctx))
+	}
+	if s.loopback != nil {
+		errs = append(errs, s.loopback.Close())
+	}
+	defer context.AfterFunc(ctx, s.grpc.Stop)()
+	s.grpc.GracefulStop()
+	return errors.Join(append(errs, s.guard.Close(ctx))...)
+}
+
+func reportPanic(p any) error {
+	slog.Error("a handler panicked", "panic", p, "stack", string(debug.Stack()))
+	return status.Error(codes.Internal, "internal error")
+}

@@ -1,0 +1,104 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"log/slog"
+	"strings"
+	"time"
+	"unicode"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/idempotency/idempotency"
+	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
+)
+
+const (
+	receiptPrefix = "receipt_"
+	maxNameLen    = 200
+)
+
+// service has no code for duplicates. Its policies are in payments.proto and
+// in startServer.
+type service struct {
+	pb.UnimplementedPaymentsServer
+	ledger ledger
+	delay  time.Duration
+}
+
+func (s *service) Charge(ctx context.Context, req *pb.ChargeRequest) (*pb.ChargeResponse, error) {
+	if req.GetAmountCents() <= 0 {
+		return nil, invalid("amount_cents must be above zero")
+	}
+	select {
+	case <-time.After(s.delay):
+	case <-ctx.Done():
+		return nil, idempotency.NotExecuted(ctx.Err())
+	}
+	resp := &pb.ChargeResponse{ReceiptId: newID(receiptPrefix), AmountCents: req.GetAmountCents()}
+	if err := s.record(ctx, entry{ID: resp.ReceiptId, What: "charge", AmountCents: resp.AmountCents}, resp); err != nil {
+		return nil, err
+	}
+	return resp, nil
+}
+
+func (s *service) CreateOrder(ctx context.Context, req *pb.CreateOrderRequest) (*pb.CreateOrderResponse, error) {
+	if err := checkName("item", req.GetItem()); err != nil {
+		return nil, err
+	}
+	resp := &pb.CreateOrderResponse{OrderId: newID("order_")}
+	if err := s.record(ctx, entry{ID: resp.OrderId, What: "order of " + req.GetItem()}, resp); err != nil {
+		return nil, err
+	}
+	return resp, nil
+}
+
+func (s *service) SendNotification(ctx context.Context, req *pb.SendNotificationRequest) (*pb.SendNotificationResponse, error) {
+	if err := checkName("user", req.GetUser()); err != nil {
+		return nil, err
+	}
+	if err := checkName("template", req.GetTemplate()); err != nil {
+		return nil, err
+	}
+	resp := &pb.SendNotificationResponse{NotificationId: newID("notification_")}
+	if err := s.record(ctx, entry{ID: resp.NotificationId, What: req.GetTemplate() + " to " + req.GetUser()}, resp); err != nil {
+		return nil, err
+	}
+	return resp, nil
+}
+
+func notificationKey(_ context.Context, req *pb.SendNotificationRequest) (string, error) {
+	return idempotency.Key(req.GetUser(), req.GetTemplate()), nil
+}
+
+func (s *service) record(ctx context.Context, e entry, answer proto.Message) error {
+	var err error
+	if e.Caller, err = callerName(ctx); err != nil {
+		return idempotency.NotExecuted(err)
+	}
+	if err := s.ledger.add(ctx, e, answer); err != nil {
+		slog.ErrorContext(ctx, "writing the ledger", "error", err)
+		// Not NotExecuted: a commit whose reply was lost has happened. Under
+		// WithRerun, a retry gets the committed answer or else runs again.
+		return status.Error(codes.Unavailable, "the ledger is unavailable; retry with the same key")
+	}
+	return nil
+}
+
+// invalid frees the key, so that the corrected request can use it. A plain
+// error would be stored as the key's answer.
+func invalid(format string, args ...any) error {
+	return idempotency.NotExecuted(status.Errorf(codes.InvalidArgument, format, args...))
+}
+
+func checkName(field, value string) error {
+	if value == "" || len(value) > maxNameLen || strings.ContainsFunc(value, unicode.IsControl) {
+		return invalid("%s must be 1 to %d bytes of text, with no control characters", field, maxNameLen)
+	}
+	return nil
+}
+
+func newID(prefix string) string { return prefix + strings.ToLower(rand.Text()[:16]) }

@@ -1,0 +1,174 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/idempotency/idempotency"
+	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
+)
+
+const duplicates = 50
+
+var invoiceKey = idempotency.Key("charge", "invoice-17")
+
+// story is a client that has a bad day.
+type story struct {
+	out     io.Writer
+	client  pb.PaymentsClient
+	network *network
+	caller  string
+	ledger  ledger
+	held    []string // the id of everything that the client was told had happened
+}
+
+func tellStory(ctx context.Context, out io.Writer, addr string, l ledger) error {
+	// Keys belong to their caller, so a new name is a clean start, even on a
+	// store that remembers the last run.
+	s := &story{out: out, network: &network{}, caller: newID("shop_"), ledger: l}
+
+	conn, err := grpc.NewClient(addr,
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(s.network.dial),
+		// This gives each call a key, and retries with the same one.
+		grpc.WithChainUnaryInterceptor(idempotency.RetryClientInterceptor()),
+	)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	s.client = pb.NewPaymentsClient(conn)
+
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	ctx = metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+s.caller)
+	for _, scene := range []func(context.Context) error{s.lostResponse, s.crowd, s.reusedKey, s.order, s.notification} {
+		if err := scene(ctx); err != nil {
+			return err
+		}
+		if err := s.checkLedger(ctx); err != nil {
+			return err
+		}
+	}
+	s.say("\nThe ledger is right: everything happened once.")
+	return nil
+}
+
+func (s *story) lostResponse(ctx context.Context) error {
+	s.say("\n1. A charge of $42.00, whose response is lost")
+	lost := s.network.loseNextReceipt()
+	var header metadata.MD
+	resp, err := s.client.Charge(ctx, &pb.ChargeRequest{AmountCents: 4200}, grpc.Header(&header))
+	if err != nil {
+		return err
+	}
+	select {
+	case first := <-lost:
+		s.say("   the server sent %s, but the connection broke", first)
+		s.say("   the retry got   %s (%s: %s)", resp.GetReceiptId(),
+			idempotency.ReplayedHeader, strings.Join(header.Get(idempotency.ReplayedHeader), ","))
+		return s.hold(first, resp.GetReceiptId())
+	default:
+		return errors.New("the response was meant to be lost, but arrived")
+	}
+}
+
+func (s *story) crowd(ctx context.Context) error {
+	s.say("\n2. %d copies of one charge of $19.99, all at once", duplicates)
+	ctx = idempotency.ContextWithKey(ctx, invoiceKey)
+	receipts := make([]string, duplicates)
+	var calls errgroup.Group
+	for i := range receipts {
+		calls.Go(func() error {
+			resp, err := s.client.Charge(ctx, &pb.ChargeRequest{AmountCents: 1999})
+			receipts[i] = resp.GetReceiptId()
+			return err
+		})
+	}
+	if err := calls.Wait(); err != nil {
+		return err
+	}
+	if err := s.hold(receipts...); err != nil {
+		return err
+	}
+	s.say("   all %d got %s", duplicates, receipts[0])
+	return nil
+}
+
+func (s *story) reusedKey(ctx context.Context) error {
+	s.say("\n3. The same key again, for $99.99")
+	_, err := s.client.Charge(idempotency.ContextWithKey(ctx, invoiceKey), &pb.ChargeRequest{AmountCents: 9999})
+	if idempotency.Reason(err) != idempotency.ReasonKeyReused {
+		return errors.Join(errors.New("a reused key was not refused as such"), err)
+	}
+	s.say("   refused: %s, %s", status.Code(err), idempotency.Reason(err))
+	return nil
+}
+
+func (s *story) order(ctx context.Context) error {
+	s.say("\n4. An order, placed twice with one request_id")
+	req := &pb.CreateOrderRequest{Item: "teapot", RequestId: "basket-5"}
+	first, err := s.client.CreateOrder(ctx, req)
+	if err != nil {
+		return err
+	}
+	s.say("   created         %s", first.GetOrderId())
+
+	_, err = s.client.CreateOrder(ctx, req)
+	for _, detail := range status.Convert(err).Details() {
+		if existing, ok := detail.(*pb.CreateOrderResponse); ok {
+			s.say("   already created %s (%s, %s)", existing.GetOrderId(), status.Code(err), idempotency.Reason(err))
+			return s.hold(first.GetOrderId(), existing.GetOrderId())
+		}
+	}
+	return errors.Join(errors.New("the second order was not told of the first"), err)
+}
+
+func (s *story) notification(ctx context.Context) error {
+	s.say("\n5. A notification, asked for twice; user and template are its key")
+	var ids []string
+	for _, which := range []string{"first call ", "second call"} {
+		resp, err := s.client.SendNotification(ctx, &pb.SendNotificationRequest{User: "user-7", Template: "order-shipped"})
+		if err != nil {
+			return err
+		}
+		s.say("   %s got %s", which, resp.GetNotificationId())
+		ids = append(ids, resp.GetNotificationId())
+	}
+	return s.hold(ids...)
+}
+
+// hold keeps the id that every copy of one operation was given.
+func (s *story) hold(ids ...string) error {
+	if ids = slices.Compact(ids); len(ids) != 1 {
+		return fmt.Errorf("copies of one call got different answers: %v", ids)
+	}
+	s.held = append(s.held, ids[0])
+	return nil
+}
+
+// checkLedger fails unless the ledger has just what the client was told.
+func (s *story) checkLedger(ctx context.Context) error {
+	entries, err := s.ledger.entries(ctx, s.caller)
+	if err != nil {
+		return fmt.Errorf("reading the ledger: %w", err)
+	}
+	if !slices.EqualFunc(entries, s.held, func(e entry, id string) bool { return e.ID == id }) {
+		return fmt.Errorf("the ledger is wrong: it has %v, and the client was told of %v", entries, s.held)
+	}
+	s.say("   ledger entries: %d", len(entries))
+	return nil
+}
+
+func (s *story) say(format string, args ...any) { fmt.Fprintf(s.out, format+"\n", args...) }
