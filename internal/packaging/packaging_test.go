@@ -1,0 +1,146 @@
+package packaging_test
+
+import (
+	"debug/buildinfo"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/alicebob/miniredis/v2"
+
+	"github.com/idempotency/idempotency/internal/servers/servertest"
+)
+
+const (
+	module  = "github.com/idempotency/idempotency"
+	version = "v0.0.1"
+)
+
+func TestAsAUser(t *testing.T) {
+	if testing.Short() {
+		t.Skip("builds three programs")
+	}
+	servertest.Binary(t, "git")
+	bin := t.TempDir()
+	env := append(publish(t), "GOBIN="+bin)
+
+	t.Run("import", func(t *testing.T) {
+		user := shell{t, t.TempDir(), env}
+		check(t, os.CopyFS(user.dir, os.DirFS("testdata")))
+		user.run("go", "mod", "init", "shop")
+		user.run("go", "get", module+"@"+version, module+"/store/redisstore@"+version)
+		user.run("go", "install")
+
+		shop := filepath.Join(bin, "shop")
+		wantText(t, user.run(shop, miniredis.RunT(t).Addr()), "runs: 1\n")
+
+		info, err := buildinfo.ReadFile(shop)
+		check(t, err)
+		wantText(t, info.String(), module+"\t"+version)
+		for _, dep := range info.Deps {
+			for _, heavy := range []string{"jackc/", "grpc-gateway", "opentelemetry", "prometheus", "miniredis", "cobra"} {
+				if strings.Contains(dep.Path, heavy) {
+					t.Errorf("the root package and redisstore link %s", dep.Path)
+				}
+			}
+		}
+	})
+
+	t.Run("install the example", func(t *testing.T) {
+		user := shell{t, t.TempDir(), env}
+		user.run("go", "install", module+"/examples/payments@"+version)
+		wantText(t, user.run(filepath.Join(bin, "payments")), "The ledger is right")
+	})
+
+	t.Run("install idemctl", func(t *testing.T) {
+		user := shell{t, t.TempDir(), env}
+		user.run("go", "install", module+"/cmd/idemctl@"+version)
+		wantText(t, user.run(filepath.Join(bin, "idemctl"), "--help"), "resolve")
+	})
+}
+
+// publish tags the working tree in a temporary repository, and returns an
+// environment in which the go command fetches the module from there, and its
+// dependencies from the real module cache, which it only reads.
+func publish(t *testing.T) []string {
+	root, err := filepath.Abs("../..")
+	check(t, err)
+	dependOnTree(t, root)
+
+	// Inherited settings, as in a git hook, could point at the real repository.
+	env := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "GIT_") })
+	author := shell{t, root, env}
+	author.run("go", "mod", "download")
+	downloads := filepath.Join(strings.TrimSpace(author.run("go", "env", "GOMODCACHE")), "cache", "download")
+
+	repo := t.TempDir()
+	env = append(env, "GIT_CONFIG_GLOBAL="+os.DevNull, "GIT_CONFIG_NOSYSTEM=1", "GIT_ALLOW_PROTOCOL=file")
+	author.env = append(slices.Clone(env), "GIT_DIR="+repo, "GIT_WORK_TREE="+root)
+	shell{t, repo, env}.run("git", "init", "--bare")
+	author.run("git", "add", "--all")
+	author.run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--message=Release")
+	author.run("git", "tag", version)
+
+	return append(env,
+		"GIT_CONFIG_COUNT=1",
+		"GIT_CONFIG_KEY_0=url.file://"+filepath.ToSlash(repo)+".insteadOf",
+		"GIT_CONFIG_VALUE_0=https://"+module,
+		"GOPROXY=file://"+filepath.ToSlash(downloads),
+		"GONOPROXY="+path.Dir(module),
+		"GOSUMDB=off",
+		"GOWORK=off",
+		// A cache of its own keeps the made-up version out of the real one.
+		// -trimpath lets the build cache serve it, wherever it is.
+		"GOMODCACHE="+t.TempDir(),
+		"GOFLAGS=-modcacherw -trimpath -buildvcs=false",
+	)
+}
+
+// dependOnTree lists every directory, so that go test does not reuse a result
+// after a file has changed. It cannot see what git reads.
+func dependOnTree(t *testing.T, root string) {
+	check(t, filepath.WalkDir(root, func(_ string, d fs.DirEntry, err error) error {
+		if err == nil && d.IsDir() && d.Name() == ".git" {
+			return fs.SkipDir
+		}
+		return err
+	}))
+}
+
+type shell struct {
+	t   *testing.T
+	dir string
+	env []string
+}
+
+// run returns the standard output of a command that must succeed.
+func (s shell) run(name string, args ...string) string {
+	s.t.Helper()
+	var stderr strings.Builder
+	cmd := exec.CommandContext(s.t.Context(), name, args...)
+	cmd.Dir, cmd.Env, cmd.Stderr = s.dir, s.env, &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		s.t.Fatalf("%s: %v\n%s%s", cmd, err, out, &stderr)
+	}
+	return string(out)
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func wantText(t *testing.T, got, want string) {
+	t.Helper()
+	if !strings.Contains(got, want) {
+		t.Errorf("%q is missing from:\n%s", want, got)
+	}
+}
