@@ -96,7 +96,9 @@ func dial(t *testing.T, addr string) testpb.BankClient {
 
 // charge uses the account's name as the key.
 func charge(t *testing.T, client testpb.BankClient, account string) (receipt string, err error) {
-	resp, err := client.Charge(idempotency.ContextWithKey(t.Context(), account), &testpb.Request{Account: account})
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	resp, err := client.Charge(idempotency.ContextWithKey(ctx, account), &testpb.Request{Account: account})
 	return resp.GetReceipt(), err
 }
 

@@ -12,6 +12,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/servers"
@@ -138,8 +140,8 @@ func TestServerKilledAroundItsCommit(t *testing.T) {
 				eventually(t, "the leases lapse", func() bool {
 					return number(t, pool, "SELECT count(*) FROM idempotency_records WHERE lease_ends > now()") == 0
 				})
-				if _, err := charge(t, survivor, accounts[0]); err == nil {
-					t.Error("a key was answered while its commit was undecided")
+				if _, err := charge(t, survivor, accounts[0]); status.Code(err) != codes.Unavailable {
+					t.Errorf("while the commit is undecided: got %v, want a refusal that can be retried", err)
 				}
 				check(t, gate.Rollback(t.Context()))
 			}
