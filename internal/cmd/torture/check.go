@@ -1,0 +1,85 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// violation is a broken promise, with what is needed to look into it.
+type violation struct {
+	check  row
+	detail string
+}
+
+// violate records a violation with the operation's history.
+func (r *round) violate(check row, op *operation, what string) {
+	var detail strings.Builder
+	fmt.Fprintf(&detail, "%v, operation %d (caller %s, %s, key %q): %s", r, op.id, op.id.caller(), op.policy, op.key, what)
+	h, err := r.bank.ledger.history(op.id)
+	if err != nil {
+		fmt.Fprintf(&detail, "\n    %v", err)
+	}
+	for _, e := range h {
+		fmt.Fprintf(&detail, "\n    %v", e)
+	}
+	r.counts.add(check, 1)
+	r.violations = append(r.violations, violation{check, detail.String()})
+}
+
+// checkEffects makes checks 1, 2 and 4.
+func (r *round) checkEffects(ctx context.Context, conn *connection) (err error) {
+	var transfers map[opID][]entry
+	if r.kind.usesPostgres() {
+		if transfers, err = readTransfers(ctx, conn.pool); err != nil {
+			return err
+		}
+	}
+	for _, op := range r.ops {
+		h, err := r.bank.ledger.history(op.id)
+		if err != nil {
+			return err
+		}
+		effects, refused := r.bank.effects(h)
+		effects = append(effects, transfers[op.id]...)
+		r.counts.add(rowEffects, len(effects))
+		r.counts.add(rowVoided, len(refused))
+		for _, e := range h {
+			if row, counted := entryRows[e.Kind]; counted {
+				r.counts.add(row, 1)
+			}
+		}
+		for _, check := range brokenChecks(op.policy, op.answers, effects) {
+			r.violate(check, op, fmt.Sprintf("it had the effects %v and gave the answers %v", answersTo(effects), op.answers))
+		}
+	}
+	return nil
+}
+
+// brokenChecks holds one operation's final answers against its effects.
+func brokenChecks(p policy, answers []answer, effects []entry) []row {
+	var broken []row
+	if len(effects) > 1 {
+		broken = append(broken, rowDoubleRuns)
+	}
+	if len(answers) > 1 {
+		broken = append(broken, rowTwoAnswers)
+	}
+	own := answersTo(effects)
+	if slices.ContainsFunc(answers, func(a answer) bool { return !slices.Contains(own, a) }) {
+		broken = append(broken, rowForeignAnswer)
+	}
+	if p == byComplete && len(effects) != 1 {
+		broken = append(broken, rowNotExactlyOnce)
+	}
+	return broken
+}
+
+func answersTo(effects []entry) []answer {
+	answers := make([]answer, len(effects))
+	for i, effect := range effects {
+		answers[i] = answerTo(effect)
+	}
+	return answers
+}

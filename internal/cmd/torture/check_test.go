@@ -1,0 +1,63 @@
+package main
+
+import (
+	"slices"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+)
+
+func TestBrokenChecks(t *testing.T) {
+	first := entry{Op: 1, Kind: paid, Call: callID{1, 1}}
+	second := entry{Op: 1, Kind: paid, Call: callID{2, 1}}
+	anothers := entry{Op: 2, Kind: paid, Call: callID{1, 1}}
+	declined := entry{Op: 1, Kind: paid, Call: callID{1, 1}, Code: codes.FailedPrecondition}
+	for name, tc := range map[string]struct {
+		policy            policy
+		answered, effects []entry
+		want              []row
+	}{
+		"once":                      {byDefault, []entry{first}, []entry{first}, nil},
+		"twice, with one answer":    {byDefault, []entry{first}, []entry{first, second}, []row{rowDoubleRuns}},
+		"twice, with both answers":  {byReconcile, []entry{first, second}, []entry{first, second}, []row{rowDoubleRuns, rowTwoAnswers}},
+		"another caller's answer":   {byDefault, []entry{anothers}, []entry{first}, []row{rowForeignAnswer}},
+		"an answer with no effect":  {byDefault, []entry{first}, nil, []row{rowForeignAnswer}},
+		"a failure told as success": {byDefault, []entry{first}, []entry{declined}, []row{rowForeignAnswer}},
+		"Complete once":             {byComplete, []entry{first}, []entry{first}, nil},
+		"Complete never":            {byComplete, nil, nil, []row{rowNotExactlyOnce}},
+		"Complete twice":            {byComplete, []entry{first}, []entry{first, second}, []row{rowDoubleRuns, rowNotExactlyOnce}},
+	} {
+		if got := brokenChecks(tc.policy, answersTo(tc.answered), tc.effects); !slices.Equal(got, tc.want) {
+			t.Errorf("%s: got %q, want %q", name, got, tc.want)
+		}
+	}
+}
+
+func TestWhyUnknown(t *testing.T) {
+	const owner = 7
+	call, other := callID{1, 1}, callID{1, 2}
+	claim := entry{Kind: claimed, Call: call, Owner: owner}
+	takeover := entry{Kind: claimed, Call: callID{2, 1}, Owner: 8, Replaces: owner}
+	freed := entry{Kind: letGo, Call: call}
+	for name, tc := range map[string]struct {
+		history history
+		policy  policy
+		fate    fate
+		want    row
+	}{
+		"killed while holding":       {history{claim}, byDefault, killed, rowUnknownKilled},
+		"gave up while holding":      {history{claim}, byDefault, gaveUp, rowUnknownGaveUp},
+		"ambiguous":                  {history{claim, {Kind: doubted, Call: call}, freed}, byDefault, closedCleanly, rowUnknownAmbiguous},
+		"given back":                 {history{claim, takeover, freed}, byReconcile, closedCleanly, rowUnknownGivenBack},
+		"taken over by default":      {history{claim, takeover, freed}, byDefault, closedCleanly, rowUnexplained},
+		"killed after letting go":    {history{claim, freed}, byDefault, killed, rowUnexplained},
+		"gave up after letting go":   {history{claim, freed}, byDefault, gaveUp, rowUnexplained},
+		"closed cleanly":             {history{claim}, byReconcile, closedCleanly, rowUnexplained},
+		"another call was ambiguous": {history{claim, {Kind: doubted, Call: other}, freed}, byDefault, killed, rowUnexplained},
+		"nobody claimed it":          {nil, byDefault, killed, rowUnexplained},
+	} {
+		if got := whyUnknown(tc.history, owner, tc.policy, map[processID]fate{1: tc.fate}); got != tc.want {
+			t.Errorf("%s: got %q, want %q", name, got, tc.want)
+		}
+	}
+}

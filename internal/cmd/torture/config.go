@@ -1,0 +1,100 @@
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+)
+
+// The guard's times are short, so that a fault of under a second outlasts them.
+const (
+	lease        = 300 * time.Millisecond
+	grace        = 200 * time.Millisecond
+	wait         = 150 * time.Millisecond
+	storeTimeout = 250 * time.Millisecond
+
+	// patience bounds a step that ought to be quick even on a loaded machine.
+	patience = 30 * time.Second
+)
+
+type storeKind string
+
+const (
+	onRedis    storeKind = "redis"
+	onPostgres storeKind = "postgres"
+	onTiered   storeKind = "tiered"
+)
+
+var storeKinds = []storeKind{onRedis, onPostgres, onTiered}
+
+func (k storeKind) usesRedis() bool    { return k != onPostgres }
+func (k storeKind) usesPostgres() bool { return k != onRedis }
+
+// breakage is a deliberate flaw, which shows that the checks can fail.
+type breakage string
+
+const (
+	breakOwnerCheck   breakage = "owner-check"
+	breakUnsafePolicy breakage = "unsafe-policy"
+	breakNoVoid       breakage = "no-void"
+)
+
+var breakages = []breakage{breakOwnerCheck, breakUnsafePolicy, breakNoVoid}
+
+type config struct {
+	seed, seeds uint64
+	duration    time.Duration
+	stores      []storeKind
+	broken      breakage
+}
+
+// parseFlags also writes its error to output.
+func parseFlags(args []string, output io.Writer) (config, error) {
+	cfg := config{stores: storeKinds}
+	flags := flag.NewFlagSet("torture", flag.ContinueOnError)
+	flags.SetOutput(output)
+	flags.Uint64Var(&cfg.seed, "seed", 1, "the first seed")
+	flags.Uint64Var(&cfg.seeds, "seeds", 1, "how many consecutive seeds to run and add up")
+	flags.DurationVar(&cfg.duration, "duration", 30*time.Second, "time under faults for each seed, shared among the stores")
+	flags.Func("stores", "a comma-separated `list` (default redis,postgres,tiered)", func(list string) error {
+		cfg.stores = nil
+		for name := range strings.SplitSeq(list, ",") {
+			kind, err := oneOf(storeKinds, name)
+			if err != nil {
+				return err
+			}
+			cfg.stores = append(cfg.stores, kind)
+		}
+		return nil
+	})
+	flags.Func("break", "a deliberate `flaw`: owner-check (the store ignores versions), unsafe-policy\n"+
+		"(WithRerun without Complete) or no-void (the bank accepts an attempt that it has denied)",
+		func(name string) (err error) {
+			cfg.broken, err = oneOf(breakages, name)
+			return err
+		})
+	err := flags.Parse(args)
+	switch {
+	case err != nil:
+		return cfg, err
+	case flags.NArg() > 0:
+		err = fmt.Errorf("unexpected argument %q", flags.Arg(0))
+	case cfg.seeds == 0 || cfg.duration <= 0:
+		err = errors.New("-seeds and -duration must be positive")
+	default:
+		return cfg, nil
+	}
+	fmt.Fprintln(output, err)
+	return cfg, err
+}
+
+func oneOf[T ~string](known []T, name string) (T, error) {
+	if !slices.Contains(known, T(name)) {
+		return "", fmt.Errorf("%q is not one of %v", name, known)
+	}
+	return T(name), nil
+}

@@ -1,0 +1,102 @@
+package main
+
+import "sync"
+
+// row is something that is counted, as the table names it.
+type row string
+
+const (
+	rowCalls       row = "calls under faults, retries included"
+	rowReplayed    row = "  given a stored answer"
+	rowRefused     row = "  refused by the guard"
+	rowReplayCalls row = "calls in the final replay"
+	rowKeys        row = "keys"
+	rowByDefault   row = "  answered under faults, default policy"
+	rowByReconcile row = "  answered under faults, WithReconcile"
+	rowByComplete  row = "  answered under faults, Complete"
+	rowEffects     row = "effects"
+	rowTimedOut    row = "deadlines after the effect"
+	rowCancelled   row = "cancellations after the effect"
+	rowAsked       row = "questions to the bank"
+	rowVoided      row = "late payments that it refused as void"
+
+	rowKilled            row = "server killed"
+	rowPaused            row = "server paused past its lease"
+	rowShutDown          row = "server shut down gracefully"
+	rowShutDownHastily   row = "server shut down with a short Close"
+	rowRequestDropped    row = "connection dropped before a command"
+	rowReplyLost         row = "connection dropped after a command"
+	rowRequestLate       row = "command held back"
+	rowRepliesDelayed    row = "replies delayed"
+	rowRedisPaused       row = "Redis paused"
+	rowRedisFull         row = "Redis full"
+	rowScriptsFlushed    row = "Redis stripped of its scripts"
+	rowRedisRestarted    row = "Redis restarted with AOF"
+	rowRedisFlushed      row = "Redis flushed"
+	rowRedisEvicting     row = "Redis evicting"
+	rowPostgresRestarted row = "PostgreSQL restarted"
+	rowPostgresCut       row = "PostgreSQL connections cut"
+
+	rowUnknownAmbiguous row = "its handler ended ambiguously"
+	rowUnknownKilled    row = "its owner was killed while holding it"
+	rowUnknownGaveUp    row = "its owner gave up in Close"
+	rowUnknownGivenBack row = "a takeover was given back"
+	rowSettled          row = "keys settled by the operator"
+
+	rowDoubleRuns     row = "1. double runs"
+	rowTwoAnswers     row = "2. two different final answers"
+	rowForeignAnswer  row = "2. another's answer, or one with no effect"
+	rowUnexplained    row = "3. unknown without cause"
+	rowUnsettled      row = "3. unknown after reconciling"
+	rowNotExactlyOnce row = "4. Complete not exactly once"
+)
+
+// The sections of the table.
+var (
+	workRows = []row{
+		rowCalls, rowReplayed, rowRefused, rowReplayCalls, rowKeys, rowByDefault, rowByReconcile, rowByComplete,
+		rowEffects, rowTimedOut, rowCancelled, rowAsked, rowVoided, rowSettled,
+	}
+	faultRows = []row{
+		rowKilled, rowPaused, rowShutDown, rowShutDownHastily,
+		rowRequestDropped, rowReplyLost, rowRequestLate, rowRepliesDelayed,
+		rowRedisPaused, rowRedisFull, rowScriptsFlushed, rowRedisRestarted, rowRedisFlushed, rowRedisEvicting,
+		rowPostgresRestarted, rowPostgresCut,
+	}
+	unknownRows   = []row{rowUnknownAmbiguous, rowUnknownKilled, rowUnknownGaveUp, rowUnknownGivenBack}
+	violationRows = []row{rowDoubleRuns, rowTwoAnswers, rowForeignAnswer, rowUnexplained, rowUnsettled, rowNotExactlyOnce}
+)
+
+var (
+	answeredRows = map[policy]row{byDefault: rowByDefault, byReconcile: rowByReconcile, byComplete: rowByComplete}
+	entryRows    = map[entryKind]row{outlivedDeadline: rowTimedOut, outlivedCancel: rowCancelled, asked: rowAsked}
+)
+
+// counts is safe for concurrent use, and its zero value is ready.
+type counts struct {
+	mu    sync.Mutex
+	byRow map[row]int
+}
+
+func (c *counts) add(r row, n int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.byRow == nil {
+		c.byRow = map[row]int{}
+	}
+	c.byRow[r] += n
+}
+
+func (c *counts) get(r row) int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.byRow[r]
+}
+
+func (c *counts) sum(rows []row) int {
+	total := 0
+	for _, r := range rows {
+		total += c.get(r)
+	}
+	return total
+}

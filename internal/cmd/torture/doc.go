@@ -1,0 +1,34 @@
+// Torture tries to make the guard run a call twice, and fails if it can.
+//
+//	go run ./internal/cmd/torture -seed 1 -duration 30s
+//
+// For each store it starts real Redis or PostgreSQL, three server processes and
+// retrying clients, all on loopback, and breaks them while calls are under way.
+// The seed fixes each call's script and the order and length of the faults, but
+// not how the processes interleave. A store gets more than its share of the
+// time if it needs that to meet every kind of fault once.
+//
+// Effects go to a ledger of files that outlives the servers or, for handlers
+// that use Complete, to a table in their own transaction. Neither removes
+// duplicates. At the end every key is replayed, unknown keys are settled, and
+// these are checked:
+//
+//  1. No key's effect happened twice.
+//  2. No key gave two different final answers, or one that is not its effect's.
+//  3. A key is unknown only if its owner was killed, or gave up in Close, while
+//     holding it, or its handler ended ambiguously. After settling, none is.
+//  4. With Complete and WithRerun, every effect happened exactly once.
+//
+// Check 3 is made with the servers stopped, since a key also looks unknown for
+// as long as a live owner cannot renew it. It is made before the replay as well
+// as after. Only before, and only under WithReconcile or WithRerun, may a key
+// also be unknown because it was taken from a silent owner and then given back.
+//
+// No lease can stop a process that freezes between its last look at its context
+// and an outside effect. So the ledger acts as a bank with a cancel-if-absent
+// query does: asking whether an attempt paid voids that attempt, and no other.
+// With -break=no-void the ledger does not, which shows that limit.
+//
+// The exit status is 1 after a violation, and 2 if the run was interrupted,
+// could not be made or did no real work.
+package main

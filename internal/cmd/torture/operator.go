@@ -1,0 +1,149 @@
+package main
+
+import (
+	"context"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/store"
+)
+
+// operator looks at unknown keys while the servers are stopped, which is check 3.
+type operator struct {
+	round *round
+	conn  *connection
+	guard *idempotency.Guard
+	ops   map[scopedKey]*operation
+	// explained keeps a claim that two audits see from being counted twice.
+	explained map[ownerID]bool
+}
+
+type scopedKey struct{ scope, key string }
+
+type stage uint8
+
+const (
+	beforeReplay stage = iota
+	afterReplay
+	afterSettling
+)
+
+func newOperator(ctx context.Context, r *round) (*operator, error) {
+	o := &operator{round: r, ops: map[scopedKey]*operation{}, explained: map[ownerID]bool{}}
+	for _, op := range r.ops {
+		o.ops[scopedKey{op.id.caller(), op.key}] = op
+	}
+	var err error
+	if o.conn, err = r.backend.direct.connect(ctx); err != nil {
+		return nil, err
+	}
+	if o.guard, err = idempotency.New(o.conn.store, idempotency.SharedScope, idempotency.WithStoreTimeout(patience)); err != nil {
+		o.conn.close()
+		return nil, err
+	}
+	return o, nil
+}
+
+// eachUnknown stops at the first error.
+func (o *operator) eachUnknown(ctx context.Context, fn func(*operation, idempotency.Entry) error) error {
+	for e, err := range o.guard.UnknownKeys(ctx) {
+		if err != nil {
+			return err
+		}
+		op := o.ops[scopedKey{e.Scope, e.Key}]
+		if op == nil {
+			return fmt.Errorf("caller %s has the unknown key %q, which is not the first key of any operation", e.Scope, e.Key)
+		}
+		if err := fn(op, e); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// audit finds a cause for each unknown key, or a violation.
+func (o *operator) audit(ctx context.Context, when stage) error {
+	r := o.round
+	return o.eachUnknown(ctx, func(op *operation, e idempotency.Entry) error {
+		switch {
+		case when == afterSettling:
+			r.violate(rowUnsettled, op, "it is unknown after settling")
+			return nil
+		case when == afterReplay && op.policy != byDefault:
+			r.violate(rowUnsettled, op, "it is unknown after a retry that should have settled it")
+			return nil
+		}
+		var id store.ID
+		if _, err := hex.Decode(id[:], []byte(e.ID)); err != nil {
+			return err
+		}
+		rec, err := o.conn.store.Get(ctx, id)
+		owner := ownerOf(rec.Version)
+		// A dead process's last write can land between the listing and this read.
+		if err != nil || rec.State != store.Held || o.explained[owner] {
+			return err
+		}
+		o.explained[owner] = true
+		h, err := r.bank.ledger.history(op.id)
+		if err != nil {
+			return err
+		}
+		if cause := whyUnknown(h, owner, op.policy, r.fleet.fates); cause != rowUnexplained {
+			r.counts.add(cause, 1)
+		} else {
+			r.violate(cause, op, fmt.Sprintf("its owner %x was not stopped while holding it, and did not end ambiguously", owner))
+		}
+		return nil
+	})
+}
+
+// whyUnknown returns the cause that the evidence gives for a lapsed claim.
+func whyUnknown(h history, owner ownerID, p policy, fates map[processID]fate) row {
+	i := slices.IndexFunc(h, func(e entry) bool { return e.Kind == claimed && e.Owner == owner })
+	if i < 0 {
+		return rowUnexplained
+	}
+	call := h[i].Call
+	holding := !h.has(letGo, call)
+	switch {
+	case h.has(doubted, call):
+		return rowUnknownAmbiguous
+	case holding && fates[call.Process] == killed:
+		return rowUnknownKilled
+	case holding && fates[call.Process] == gaveUp:
+		return rowUnknownGaveUp
+	case p != byDefault && slices.ContainsFunc(h, func(e entry) bool { return e.Kind == claimed && e.Replaces == owner }):
+		return rowUnknownGivenBack
+	default:
+		return rowUnexplained
+	}
+}
+
+// settle gives each unknown key the bank's verdict. What it cannot settle is
+// left for the last audit to find.
+func (o *operator) settle(ctx context.Context) error {
+	r := o.round
+	if err := sleep(ctx, lease); err != nil { // "Nothing happened" needs a second lease of silence.
+		return err
+	}
+	return o.eachUnknown(ctx, func(op *operation, e idempotency.Entry) error {
+		if op.policy == byComplete {
+			return nil // The bank knows nothing of it.
+		}
+		verdict, err := r.bank.ask(op.id, attemptOf(e.Call))
+		if err != nil {
+			return err
+		}
+		err = o.guard.Settle(ctx, e, verdict)
+		if err == nil {
+			r.counts.add(rowSettled, 1)
+		}
+		if errors.Is(err, idempotency.ErrNotUnknown) || errors.Is(err, idempotency.ErrTooEarly) {
+			return nil
+		}
+		return err
+	})
+}
