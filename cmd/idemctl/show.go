@@ -1,0 +1,123 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/idempotency/idempotency"
+)
+
+func (a *app) showCommand() *cobra.Command {
+	var descriptorSet, keyFile string
+	cmd := &cobra.Command{
+		Use:   "show SCOPE METHOD KEY",
+		Short: "Show one key's state and answer",
+		Long: `Show one key's state and, if it is done, its answer.
+
+A response is printed as JSON if a descriptor set gives its type.
+
+` + keysHelp,
+		Example: `  idemctl show alice pay.Payments/Charge order-17 -d api.binpb`,
+		Args:    identityArgs,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return a.show(cmd.Context(), args, descriptorSet, keyFile)
+		},
+	}
+	addDescriptorFlag(cmd, &descriptorSet)
+	addKeyFlag(cmd, &keyFile)
+	return cmd
+}
+
+func (a *app) show(ctx context.Context, args []string, descriptorSet, keyFile string) error {
+	id, err := parseIdentity(args)
+	if err != nil {
+		return err
+	}
+	var response *responseType
+	if descriptorSet != "" {
+		if response, err = loadResponseType(descriptorSet, id.method); err != nil {
+			return err
+		}
+	}
+	keys, err := a.loadKeys(keyFile)
+	if err != nil {
+		return err
+	}
+	st, err := a.openStore(ctx)
+	if err != nil {
+		return err
+	}
+	guard, err := a.newGuard(st, idempotency.WithDecryptionKeys(keys...))
+	if err != nil {
+		return err
+	}
+	e, err := id.inspect(ctx, guard)
+	if err != nil {
+		return err
+	}
+	answer := describeAnswer(e, response)
+	rows, err := answer.rows()
+	if err != nil {
+		return err
+	}
+	return a.print(struct {
+		entryJSON
+		answerJSON
+	}{newEntryJSON(e), answer}, append(entryRows(e), rows...))
+}
+
+// answerJSON is a done key's answer, with its text made safe to print.
+type answerJSON struct {
+	Code     string          `json:"code,omitempty"`
+	Message  string          `json:"message,omitempty"`
+	Details  []string        `json:"detail_types,omitempty"`
+	Response json.RawMessage `json:"response,omitempty"`
+	// Wire is the response where it could not be turned into JSON.
+	Wire    []byte `json:"response_base64,omitempty"`
+	Problem string `json:"problem,omitempty"`
+}
+
+func describeAnswer(e idempotency.Entry, response *responseType) (j answerJSON) {
+	switch {
+	case e.Lost != nil:
+		j.Problem = oneLine(e.Lost.Error())
+	case e.Status != nil:
+		j.Code, j.Message = e.Status.Code().String(), text(e.Status.Message())
+		for _, detail := range e.Status.Proto().GetDetails() {
+			j.Details = append(j.Details, text(detail.GetTypeUrl()))
+		}
+	case e.Response != nil && response == nil:
+		j.Code, j.Wire = "OK", e.Response.GetValue()
+		j.Problem = fmt.Sprintf("give --descriptor-set to see the response of %d bytes", len(j.Wire))
+	case e.Response != nil:
+		j.Code = "OK"
+		var err error
+		if j.Response, err = response.formatStored(e.Response); err != nil {
+			j.Wire, j.Problem = e.Response.GetValue(), "the response cannot be shown as JSON: "+oneLine(err.Error())
+		}
+	}
+	return j
+}
+
+func (j answerJSON) rows() (rows [][]string, err error) {
+	add := func(name, value string) {
+		if value != "" {
+			rows = append(rows, []string{name, value})
+		}
+	}
+	add("code", j.Code)
+	add("message", j.Message)
+	for _, detail := range j.Details {
+		add("detail", detail)
+	}
+	if j.Response != nil {
+		var response string
+		response, err = marshalJSON(j.Response, "")
+		add("response", response)
+	}
+	add("problem", j.Problem)
+	return rows, err
+}
