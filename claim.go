@@ -27,6 +27,7 @@ type claim struct {
 
 	mu        sync.Mutex
 	version   store.Version // the latest that this owner is known to have written
+	answer    []byte        // what it has tried to save, if anything
 	displaced bool          // at the last look, the record was another owner's
 	stopped   bool          // renewals have ended
 	renewal   *time.Timer
@@ -133,6 +134,9 @@ func (cl *claim) write(ctx context.Context, next store.Record) (store.Record, er
 
 	cl.mu.Lock()
 	old := cl.version
+	if next.State == store.Done {
+		cl.answer = next.Data
+	}
 	cl.mu.Unlock()
 	for {
 		rec, err := g.store.Put(ctx, cl.call.id, old, next)
@@ -147,7 +151,9 @@ func (cl *claim) write(ctx context.Context, next store.Record) (store.Record, er
 		ours := rec.State == store.Released || rec.State == store.Held && rec.Version.Owner == cl.owner
 
 		cl.mu.Lock()
-		cl.displaced = !written && !ours && !cl.commits.has(rec)
+		// A renewal may meet the answer before the answer's own reply is back.
+		answered := cl.answer != nil && rec.Is(store.Record{State: store.Done, Data: cl.answer})
+		cl.displaced = !written && !ours && !answered && !cl.commits.has(rec)
 		if written && renewing {
 			cl.version = rec.Version
 		}

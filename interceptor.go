@@ -151,7 +151,7 @@ func (c *call) run(owned *claim) (any, error) {
 	switch {
 	case owned.commits.has(rec):
 		return ex.sendCommitted(rec.Data, resp, end)
-	case end.decision == Executed && owned.lost():
+	case end.decision == Executed && !rec.Is(next) && (err == nil || owned.lost()):
 		return ex.awaitOtherOwner(rec, resp, end, next)
 	case err != nil && ex.commitInDoubt(resp, end):
 		return c.refuse(outcomeUnknown, nil)
