@@ -128,7 +128,10 @@ func (c *call) judge(err error, cutShort bool) ending {
 		return ending{Released, st, "the handler's code is listed as retryable"}
 	case c.policy.takesOver() && ambiguous.has(st.Code()):
 		// The code stays, so that clients retry it as they otherwise would.
-		return ending{LeftUnknown, refusalFrom(ReasonOutcomeUnknown, st, nil).status, "the handler's code is ambiguous"}
+		// gRPC drops the details of a status whose message is not UTF-8.
+		valid := st.Proto()
+		valid.Message = strings.ToValidUTF8(valid.Message, "?")
+		return ending{LeftUnknown, refusalFrom(ReasonOutcomeUnknown, status.FromProto(valid), nil).status, "the handler's code is ambiguous"}
 	default:
 		return ending{Executed, st, "the handler failed, and its error is the answer"}
 	}
