@@ -72,7 +72,14 @@ func (c *call) reconcile(holder claimInfo) (Verdict, error) {
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
 	ex.attach(ctx)
+	returned := false
+	defer func() {
+		if !returned { // a panic or a Goexit, which goes on its way
+			c.report(Event{Decision: Refused, Final: true, Code: codes.Unknown, Why: "the reconciler panicked"})
+		}
+	}()
 	v, err := c.policy.reconcile.call(ex, c.req)
+	returned = true
 	if err != nil {
 		return v, fmt.Errorf("the reconciler failed: %w", err)
 	}
