@@ -47,7 +47,7 @@ func RetryClientInterceptor(opts ...retry.CallOption) grpc.UnaryClientIntercepto
 		if key == "" {
 			return invoker(ctx, method, req, reply, cc, opts...)
 		}
-		a := &attempts{invoker: invoker}
+		a := &attempts{call: ctx, invoker: invoker}
 		err = retrying(context.WithValue(ctx, attemptsKey{}, a), method, req, reply, cc, a.invoke, opts...)
 		if a.final != nil {
 			err = a.final
@@ -60,6 +60,7 @@ type attemptsKey struct{}
 
 // attempts is what the server has told one call so far.
 type attempts struct {
+	call      context.Context // without any per-retry timeout
 	invoker   grpc.UnaryInvoker
 	notBefore time.Time
 	final     error
@@ -67,8 +68,17 @@ type attempts struct {
 
 func (a *attempts) invoke(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, opts ...grpc.CallOption) error {
 	// Only a backoff of the user's own leaves any of this wait.
-	if !a.notBefore.IsZero() && !sleep(ctx, time.Until(a.notBefore)) {
-		return status.FromContextError(ctx.Err()).Err()
+	if wait := time.Until(a.notBefore); wait > 0 {
+		if !sleep(a.call, wait) {
+			return status.FromContextError(a.call.Err()).Err()
+		}
+		// A per-retry timeout has been running meanwhile.
+		if deadline, ok := ctx.Deadline(); ok {
+			md, _ := metadata.FromOutgoingContext(ctx)
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithDeadline(metadata.NewOutgoingContext(a.call, md), deadline.Add(wait))
+			defer cancel()
+		}
 	}
 	var trailer metadata.MD
 	err := a.invoker(ctx, method, req, reply, cc, append(slices.Clip(opts), grpc.Trailer(&trailer))...)
