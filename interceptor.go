@@ -59,6 +59,8 @@ func (g *Guard) intercept(ctx context.Context, req any, info *grpc.UnaryServerIn
 	if err != nil {
 		return c.reject(err)
 	}
+	// A write that is retried in the background keeps c, and may for hours.
+	defer func() { c.req = nil }()
 	// Of the duplicates on this server, one at a time goes on to decide.
 	return c.coalesce()
 }
