@@ -22,6 +22,9 @@ const (
 // ErrTooDeep is the error for a message that is nested beyond the limit.
 var ErrTooDeep = fmt.Errorf("messages are nested more than %d deep, where an Any counts for %d", maxDepth, anyDepth)
 
+// maxReserved bounds the room that a level holds while those below it are walked.
+const maxReserved = 4 << 10
+
 const anyPrefix = "type.googleapis.com/"
 
 // walker rewrites wire bytes in canonical form: fields in order of number, map
@@ -85,7 +88,7 @@ func (w *walker) message(b []byte, md protoreflect.MessageDescriptor, ignore Ign
 	copied := 0 // out stands for b[:copied]
 	replace := func(from, to int) {
 		if out == nil {
-			out = make([]byte, 0, len(b))
+			out = make([]byte, 0, min(len(b), maxReserved))
 		}
 		out, copied = append(out, b[copied:from]...), to
 	}
