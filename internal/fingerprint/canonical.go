@@ -110,6 +110,8 @@ func (w *walker) message(b []byte, md protoreflect.MessageDescriptor, ignore Ign
 		case named && inner == nil:
 			replace(at, end)
 		case fd == nil || f.value == nil:
+		case (f.typ == protowire.StartGroupType) != (fd.Kind() == protoreflect.GroupKind):
+			// The number is known, but with this wire type it is an unknown field.
 		case fd.IsMap():
 			var entries [][]byte
 			entries, end = w.entries(b, at, fd, depth)
@@ -164,7 +166,7 @@ func (w *walker) entries(b []byte, at int, fd protoreflect.FieldDescriptor, dept
 	num, nested := fd.Number(), fd.MapValue().Message() != nil
 	for at < len(b) && w.err == nil {
 		f := w.next(b[at:])
-		if f.num != num || f.value == nil {
+		if f.num != num || f.typ != protowire.BytesType {
 			break
 		}
 		if nested {
