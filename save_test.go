@@ -1,0 +1,259 @@
+package idempotency_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"google.golang.org/grpc/codes"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/store"
+)
+
+func TestAnswerIsSavedBeforeItIsSent(t *testing.T) {
+	simulate(t, func(_ *testing.T, r *rig) {
+		a := r.replica()
+		a.link.injectOnce(store.Done, func(ctx context.Context, _ store.Record, send sender) (store.Record, error) {
+			time.Sleep(time.Second)
+			return send(ctx)
+		})
+		a.charge("k").wantFresh(1).wantTook(time.Second)
+		a.inspect("k", idempotency.StateDone)
+	})
+}
+
+func TestFailedSave(t *testing.T) {
+	for name, f := range map[string]fault{"lost request": dropRequest, "lost reply": dropReply, "no answer": neverAnswer} {
+		simulateCase(t, name, func(_ *testing.T, r *rig) {
+			a, b := r.pair()
+			a.link.injectOnce(store.Done, f)
+			a.charge("k").wantFresh(1)
+			b.charge("k").wantReplay(1)
+			r.wantRuns(1)
+		})
+	}
+	simulateCase(t, "keeps the claim alive until it succeeds", func(_ *testing.T, r *rig) {
+		a, b := r.pair(idempotency.WithRerun())
+		a.link.inject(func(ctx context.Context, next store.Record, send sender) (store.Record, error) {
+			if next.State == store.Done {
+				return store.Record{}, errCut
+			}
+			return send(ctx)
+		})
+		a.charge("k").wantFresh(1)
+		time.Sleep(10 * defaultLease)
+		b.charge("k").wantRefusal(idempotency.ReasonInProgress)
+
+		a.link.heal()
+		b.charge("k").wantReplay(1)
+		a.awaitSaves()
+		a.wantDecisions(idempotency.SaveFailed, idempotency.Executed, idempotency.SavedLate)
+		r.wantRuns(1)
+	})
+	simulateCase(t, "of a release is retried too", func(_ *testing.T, r *rig) {
+		a, b := r.pair()
+		a.link.injectOnce(store.Released, dropRequest)
+		a.begin("k").finish(errNotTried).wantCode(codes.Unavailable)
+		b.charge("k").wantFresh(2)
+	})
+	simulateCase(t, "is given up once the claim has expired", func(_ *testing.T, r *rig) {
+		a := r.replica(idempotency.WithTTL(time.Minute))
+		a.crash("k").finish(nil).wantFresh(1)
+		time.Sleep(time.Hour)
+		a.wantDecisions(idempotency.SaveFailed, idempotency.Executed, idempotency.SaveFailed)
+	})
+	simulateCase(t, "never replaces a later owner's answer", func(_ *testing.T, r *rig) {
+		a, b := r.pair(idempotency.WithRerun())
+		a.crash("k").finish(nil).wantFresh(1)
+		b.charge("k").wantFresh(2)
+
+		a.link.heal()
+		a.awaitSaves()
+		a.wantDecisions(idempotency.SaveFailed, idempotency.Executed, idempotency.SaveFailed)
+		a.charge("k").wantReplay(2)
+	})
+}
+
+func TestRenewalThatMeetsItsOwnAnswerIsNoDisplacement(t *testing.T) {
+	simulate(t, func(_ *testing.T, r *rig) {
+		a := r.replica(idempotency.WithLease(time.Second))
+		a.link.injectOnce(store.Done, func(ctx context.Context, next store.Record, send sender) (store.Record, error) {
+			must(send(ctx))
+			return neverAnswer(ctx, next, send)
+		})
+		a.charge("k").wantFresh(1)
+		a.charge("k").wantReplay(1)
+	})
+}
+
+func TestLateRenewalDoesNotUndoTheEnding(t *testing.T) {
+	for want, err := range map[idempotency.State]error{
+		idempotency.StateAbsent: errNotTried, idempotency.StateUnknown: errInDoubt, idempotency.StateDone: nil,
+	} {
+		simulateCase(t, string(want), func(_ *testing.T, r *rig) {
+			a := r.replica()
+			first := a.begin("k")
+			sent, deliver := make(chan struct{}), make(chan struct{})
+			a.link.injectOnce(store.Held, func(ctx context.Context, _ store.Record, send sender) (store.Record, error) {
+				close(sent)
+				<-deliver
+				return send(ctx)
+			})
+			<-sent
+			first.finish(err)
+			close(deliver)
+			synctest.Wait()
+			a.inspect("k", want)
+			r.wantRuns(1)
+		})
+	}
+}
+
+func TestOwnerThatCannotRenew(t *testing.T) {
+	simulateCase(t, "goes on, and comes back", func(t *testing.T, r *rig) {
+		a, b := r.pair()
+		first := a.crash("k")
+		time.Sleep(10 * defaultLease)
+		b.inspect("k", idempotency.StateUnknown)
+		wantEqual(t, "the handler's context", first.ctx.Err(), nil)
+
+		a.link.heal()
+		time.Sleep(defaultLease / 3)
+		b.inspect("k", idempotency.StateRunning)
+		first.finish(nil).wantFresh(1)
+		b.charge("k").wantReplay(1)
+	})
+	for name, opt := range takeovers {
+		simulateCase(t, "is cancelled after one lease under "+name, func(t *testing.T, r *rig) {
+			a := r.replica(opt)
+			first, start := a.begin("k"), time.Now()
+			a.link.inject(neverAnswer)
+			<-first.ctx.Done()
+			wantEqual(t, "the time until then", time.Since(start), defaultLease)
+			first.finish(errDeclined).wantRefusal(idempotency.ReasonOutcomeUnknown)
+			r.wantRuns(1)
+		})
+		simulateCase(t, "for less than a lease is not cancelled under "+name, func(t *testing.T, r *rig) {
+			a := r.replica(opt)
+			first := a.begin("k")
+			a.link.cut()
+			time.Sleep(defaultLease * 8 / 10)
+			a.link.heal()
+			time.Sleep(3 * defaultLease)
+			wantEqual(t, "the handler's context", first.ctx.Err(), nil)
+			first.finish(nil).wantFresh(1)
+		})
+	}
+}
+
+func TestOwnerThatFindsAnotherInItsPlaceIsCancelled(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		first, start := r.replica(idempotency.WithRerun()).begin("k"), time.Now()
+		// As after a failover that lost the claim.
+		rec := r.record("k")
+		other := rec
+		other.Version.Owner[0]++
+		must(r.store.Put(t.Context(), idOf(chargeMethod, "k"), rec.Version, other))
+
+		<-first.ctx.Done()
+		wantEqual(t, "the time until then", time.Since(start), defaultLease/3)
+		first.finish(errDeclined).wantRefusal(idempotency.ReasonOutcomeUnknown)
+		wantEqual(t, "the record's version", r.record("k").Version, other.Version)
+	})
+}
+
+func TestDisplacedOwnersCallerIsADuplicate(t *testing.T) {
+	displace := func(r *rig) (a *replica, first, second running) {
+		a, b := r.pair(idempotency.WithRerun())
+		first = a.crash("k")
+		second = b.begin("k")
+		a.link.heal()
+		return a, first, second
+	}
+	for name, err := range map[string]error{"success": nil, "failure": errDeclined, "release": errNotTried} {
+		simulateCase(t, "whose "+name+" yields to the other's answer", func(_ *testing.T, r *rig) {
+			a, first, second := displace(r)
+			second.finish(nil).wantFresh(2)
+			first.finish(err).wantReplay(2)
+			a.charge("k").wantReplay(2)
+			r.wantRuns(2)
+		})
+	}
+	simulateCase(t, "that is told the other still runs", func(_ *testing.T, r *rig) {
+		_, first, second := displace(r)
+		first.finish(nil).wantRefusal(idempotency.ReasonInProgress)
+		second.finish(nil).wantFresh(2)
+	})
+	simulateCase(t, "that cannot free the other's claim", func(_ *testing.T, r *rig) {
+		a, first, _ := displace(r)
+		first.finish(errNotTried).wantCode(codes.Unavailable)
+		a.inspect("k", idempotency.StateRunning)
+	})
+	simulateCase(t, "that never runs the handler again", func(_ *testing.T, r *rig) {
+		_, first, second := displace(r)
+		second.finish(errInDoubt)
+		first.finish(nil).wantRefusal(idempotency.ReasonOutcomeUnknown)
+		r.wantRuns(2)
+	})
+	simulateCase(t, "until the key is given back", func(_ *testing.T, r *rig) {
+		a, first, second := displace(r)
+		second.finish(errNotTried)
+		first.finish(nil).wantFresh(1)
+		a.charge("k").wantReplay(1)
+	})
+	simulateCase(t, "that waits for the key to be given back", func(_ *testing.T, r *rig) {
+		a := r.replica(idempotency.WithRerun(), waitLong)
+		first, second := a.crash("k"), r.replica(idempotency.WithRerun()).begin("k")
+		a.link.heal()
+		first.next <- failWith(nil)
+		a.awaitWaiters(1)
+		second.finish(errNotTried)
+		(<-first.result).wantFresh(1)
+		a.charge("k").wantReplay(1)
+	})
+}
+
+func TestClose(t *testing.T) {
+	simulateCase(t, "waits for handlers and saves, and refuses new keys", func(t *testing.T, r *rig) {
+		a, b := r.pair()
+		first := a.begin("k")
+		closed := inBackground(func() error { return a.guard.Close(t.Context()) })
+		synctest.Wait()
+		wantEqual(t, "Stats", a.guard.Stats(), idempotency.Stats{Running: 1})
+		a.charge("new").wantRefusal(idempotency.ReasonStoreUnavailable)
+		a.charge().wantFresh(2)
+
+		a.link.cut()
+		first.finish(nil).wantFresh(1)
+		time.Sleep(time.Second)
+		wantEqual(t, "returns from Close", len(closed), 0)
+
+		a.link.heal()
+		wantEqual(t, "Close", <-closed, nil)
+		b.charge("k").wantReplay(1)
+		b.charge("new").wantFresh(3)
+	})
+	simulateCase(t, "gives up with its context", func(t *testing.T, r *rig) {
+		a, b := r.pair()
+		stuck := a.begin("stuck")
+		a.crash("k").finish(nil).wantFresh(2)
+
+		err := a.guard.Close(within(t, time.Second))
+		wantEqual(t, "is the context's error", errors.Is(err, context.DeadlineExceeded), true)
+		wantText(t, err, "1 handlers running", "1 writes pending")
+		a.awaitSaves()
+		b.charge("k").wantRefusal(idempotency.ReasonOutcomeUnknown)
+
+		a.link.heal()
+		stuck.finish(nil).wantFresh(1)
+		b.charge("stuck").wantReplay(1)
+	})
+	simulateCase(t, "of an idle guard needs no time", func(t *testing.T, r *rig) {
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel()
+		wantEqual(t, "Close", r.replica().guard.Close(ctx), nil)
+	})
+}
