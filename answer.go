@@ -19,7 +19,7 @@ func (ex *execution) encode(resp any, st *status.Status) []byte {
 	data, err := ex.tryEncode(resp, st)
 	if err != nil {
 		c.report(Event{Decision: SaveFailed, Why: "the answer cannot be stored, so retries get RESULT_LOST", Err: err})
-		data, _ = c.g.keys.encodeAnswer(c.id, &answer{sum: c.sum, lost: true}, c.policy.maxAnswer) // tiny, so it cannot fail
+		data, _ = encodeAnswer(c.g.keys, c.id, &answer{sum: c.sum, lost: true}, c.policy.maxAnswer) // tiny, so it cannot fail
 	}
 	return data
 }
@@ -35,7 +35,7 @@ func (ex *execution) tryEncode(resp any, st *status.Status) ([]byte, error) {
 	} else if resp != nil {
 		return nil, fmt.Errorf("the response is a %T, not a protobuf message", resp)
 	}
-	return c.g.keys.encodeAnswer(c.id, &a, c.policy.maxAnswer)
+	return encodeAnswer(c.g.keys, c.id, &a, c.policy.maxAnswer)
 }
 
 // send gives the caller what its own handler returned. record is its stored
@@ -66,7 +66,7 @@ func (ex *execution) send(resp any, end ending, record []byte) (any, error) {
 // replay answers a duplicate from a record.
 func (c *call) replay(record []byte) (any, error) {
 	c.flight.answer = record
-	a, err := c.g.keys.decodeAnswer(c.id, record, c.policy.maxAnswer)
+	a, err := decodeAnswer(c.g.keys, c.id, record, c.policy.maxAnswer)
 	switch {
 	case err != nil:
 		return c.refuse(resultLost, err)

@@ -2,7 +2,6 @@ package idempotency
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -15,13 +14,14 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"github.com/idempotency/idempotency/internal/envelope"
 	"github.com/idempotency/idempotency/internal/fingerprint"
 	"github.com/idempotency/idempotency/store"
 )
 
 // The record format. Every later release must read it; testdata pins it.
 // A number is a varint, and text is its length as a number and then its bytes.
-// envelope.go wraps each body in a version, a checksum and, for answers,
+// Package envelope wraps each body in a version, a checksum and, for answers,
 // compression and encryption.
 //
 //	claim       fingerprint attempt started(Unix ms) lease(ms) ttl(ms) scope method key host
@@ -44,8 +44,6 @@ const (
 	outcomeLost
 )
 
-var errDamaged = errors.New("the record is damaged")
-
 // claimInfo is what a record holds until it has an answer.
 type claimInfo struct {
 	sum                      fingerprint.Sum
@@ -67,7 +65,7 @@ type answer struct {
 }
 
 func encodeClaim(id store.ID, c *claimInfo) []byte {
-	b := newEnvelope(kindClaim, 72+len(c.scope)+len(c.method)+len(c.key)+len(c.host))
+	b := envelope.New(envelope.Claim, 72+len(c.scope)+len(c.method)+len(c.key)+len(c.host))
 	b = appendSum(b, c.sum)
 	for _, n := range [...]int64{int64(c.attempt), c.started.UnixMilli(), c.lease.Milliseconds(), c.ttl.Milliseconds()} {
 		b = binary.AppendUvarint(b, uint64(n))
@@ -75,11 +73,11 @@ func encodeClaim(id store.ID, c *claimInfo) []byte {
 	for _, text := range [...]string{c.scope, c.method, c.key, c.host} {
 		b = protowire.AppendString(b, text)
 	}
-	return appendChecksum(id, b)
+	return envelope.Finish(id, b)
 }
 
 func decodeClaim(id store.ID, data []byte) (claimInfo, error) {
-	body, err := keyring{}.open(id, data, kindClaim, 0)
+	body, err := envelope.Keys{}.Open(id, data, envelope.Claim, 0)
 	if err != nil {
 		return claimInfo{}, err
 	}
@@ -103,12 +101,12 @@ func decodeClaim(id store.ID, data []byte) (claimInfo, error) {
 const metadataAllowance = 64 << 10
 
 // encodeAnswer fails if the answer is over limit or cannot be marshalled.
-func (k keyring) encodeAnswer(id store.ID, a *answer, limit int) ([]byte, error) {
+func encodeAnswer(keys envelope.Keys, id store.ID, a *answer, limit int) ([]byte, error) {
 	size := proto.Size(a.response)
 	if size > limit {
 		return nil, fmt.Errorf("the response has %d bytes, over the limit of %d", size, limit)
 	}
-	b := newEnvelope(kindAnswer, 40+len(a.typeName)+size)
+	b := envelope.New(envelope.Answer, 40+len(a.typeName)+size)
 	b = appendMetadata(appendMetadata(appendSum(b, a.sum), a.header), a.trailer)
 	switch {
 	case a.lost:
@@ -129,12 +127,12 @@ func (k keyring) encodeAnswer(id store.ID, a *answer, limit int) ([]byte, error)
 	if len(b) > limit+metadataAllowance {
 		return nil, fmt.Errorf("the answer has %d bytes, over the limit of %d", len(b), limit)
 	}
-	return k.seal(id, b), nil
+	return keys.Seal(id, b), nil
 }
 
 // decodeAnswer's result shares memory with data.
-func (k keyring) decodeAnswer(id store.ID, data []byte, limit int) (answer, error) {
-	body, err := k.open(id, data, kindAnswer, limit+metadataAllowance)
+func decodeAnswer(keys envelope.Keys, id store.ID, data []byte, limit int) (answer, error) {
+	body, err := keys.Open(id, data, envelope.Answer, limit+metadataAllowance)
 	if err != nil {
 		return answer{}, err
 	}
@@ -150,12 +148,12 @@ func (k keyring) decodeAnswer(id store.ID, data []byte, limit int) (answer, erro
 			a.status.Details = append(a.status.Details, &anypb.Any{TypeUrl: string(r.text()), Value: r.text()})
 		}
 		if a.status.Code == 0 {
-			r.fail(errDamaged)
+			r.fail(envelope.ErrDamaged)
 		}
 	case outcomeLost:
 		a.lost = true
 	default:
-		r.fail(errDamaged)
+		r.fail(envelope.ErrDamaged)
 	}
 	return a, r.end()
 }
@@ -200,7 +198,7 @@ func (r *reader) fail(err error) {
 
 func (r *reader) end() error {
 	if len(r.rest) > 0 {
-		r.fail(errDamaged)
+		r.fail(envelope.ErrDamaged)
 	}
 	return r.err
 }
@@ -208,7 +206,7 @@ func (r *reader) end() error {
 func (r *reader) number() uint64 {
 	v, n := binary.Uvarint(r.rest)
 	if n <= 0 {
-		r.fail(errDamaged)
+		r.fail(envelope.ErrDamaged)
 		return 0
 	}
 	r.rest = r.rest[n:]
@@ -217,7 +215,7 @@ func (r *reader) number() uint64 {
 
 func (r *reader) take(n uint64) []byte {
 	if n > uint64(len(r.rest)) {
-		r.fail(errDamaged)
+		r.fail(envelope.ErrDamaged)
 		return nil
 	}
 	b := r.rest[:n:n]

@@ -85,7 +85,7 @@ func (cs *commits) last() []byte {
 func (ex *execution) sendCommitted(record []byte, returned any, end ending) (any, error) {
 	c := ex.call
 	c.flight.answer = record
-	a, err := c.g.keys.decodeAnswer(c.id, record, c.policy.maxAnswer)
+	a, err := decodeAnswer(c.g.keys, c.id, record, c.policy.maxAnswer)
 	if a.lost && end.status == nil {
 		return ex.send(returned, end, record)
 	}
@@ -114,7 +114,7 @@ func (ex *execution) commitInDoubt(returned any, end ending) bool {
 		return false
 	}
 	m, ok := asMessage(returned)
-	a, err := c.g.keys.decodeAnswer(c.id, record, c.policy.maxAnswer)
+	a, err := decodeAnswer(c.g.keys, c.id, record, c.policy.maxAnswer)
 	if !ok || end.status != nil || err != nil {
 		return true
 	}

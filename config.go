@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/idempotency/idempotency/internal/envelope"
 )
 
 // config is what a list of options adds up to.
@@ -18,7 +20,7 @@ type config struct {
 
 	keyHeader    string
 	storeTimeout time.Duration
-	keys         keyring
+	keys         envelope.Keys
 	observers    []Observer
 	logger       *slog.Logger // nil for slog.Default
 	auditLog     *slog.Logger
@@ -98,8 +100,8 @@ func WithStoreTimeout(d time.Duration) Option {
 func WithEncryption(key []byte) Option {
 	key = bytes.Clone(key)
 	return guardOption("WithEncryption", checkKeys(key), func(c *config) {
-		c.keys.current = key
-		c.keys.all = slices.Insert(c.keys.all, 0, key)
+		c.keys.Current = key
+		c.keys.All = slices.Insert(c.keys.All, 0, key)
 	})
 }
 
@@ -110,15 +112,15 @@ func WithEncryption(key []byte) Option {
 func WithDecryptionKeys(keys ...[]byte) Option {
 	return guardOption("WithDecryptionKeys", checkKeys(keys...), func(c *config) {
 		for _, key := range keys {
-			c.keys.all = append(c.keys.all, bytes.Clone(key))
+			c.keys.All = append(c.keys.All, bytes.Clone(key))
 		}
 	})
 }
 
 func checkKeys(keys ...[]byte) error {
 	for _, key := range keys {
-		if len(key) != keyLen {
-			return fmt.Errorf("a key has %d bytes, not %d; decode it first if it is hex or base64", len(key), keyLen)
+		if len(key) != envelope.KeyLen {
+			return fmt.Errorf("a key has %d bytes, not %d; decode it first if it is hex or base64", len(key), envelope.KeyLen)
 		}
 	}
 	return nil

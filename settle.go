@@ -127,7 +127,7 @@ func (g *Guard) describe(id store.ID, rec store.Record, call Call) Entry {
 }
 
 func (g *Guard) describeAnswer(e *Entry) {
-	a, err := g.keys.decodeAnswer(e.id, e.record.Data, maxAnswerLimit)
+	a, err := decodeAnswer(g.keys, e.id, e.record.Data, maxAnswerLimit)
 	switch {
 	case err != nil:
 		e.Lost = err

@@ -60,7 +60,7 @@ func (g *Guard) encodeVerdict(v Verdict, p *policy, id store.ID, holder claimInf
 		}
 	}
 	var err error
-	v.record, err = g.keys.encodeAnswer(id, &a, p.maxAnswer)
+	v.record, err = encodeAnswer(g.keys, id, &a, p.maxAnswer)
 	return v, err
 }
 

@@ -13,10 +13,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/idempotency/idempotency/internal/envelope"
 	"github.com/idempotency/idempotency/store"
 )
 
-const keyLen = 32
+const keyLen = envelope.KeyLen
 
 const keysHelp = `If the servers encrypt answers, give their keys in --key-file or IDEMCTL_KEYS: in
 hex or base64, separated by commas or white space, the current key first. A file
@@ -79,8 +80,8 @@ func (a *app) checkKeys(ctx context.Context, st store.Store, keys [][]byte) erro
 		if err != nil {
 			return fmt.Errorf("compare the encryption keys with the store's answers: %w", err)
 		}
-		if e.State == store.Done && isEncrypted(e.Data) {
-			switch slices.IndexFunc(keys, func(key []byte) bool { return opens(key, e.ID, e.Data) }) {
+		if e.State == store.Done && envelope.IsEncrypted(e.Data) {
+			switch slices.IndexFunc(keys, func(key []byte) bool { return envelope.Opens(key, e.ID, e.Data) }) {
 			case 0:
 				byFirst++
 			case -1:
