@@ -45,7 +45,12 @@ func (g *Guard) retry(cl *claim, next store.Record) {
 
 		pace := backoff.NewExponentialBackOff()
 		pace.InitialInterval, pace.MaxInterval = 10*time.Millisecond, 500*time.Millisecond
-		rec, err := backoff.Retry(b.ctx, func() (store.Record, error) { return cl.write(b.ctx, next) },
+		write := func() (store.Record, error) {
+			ctx, cancel := context.WithTimeout(b.ctx, g.storeTimeout)
+			defer cancel()
+			return cl.write(ctx, next)
+		}
+		rec, err := backoff.Retry(b.ctx, write,
 			backoff.WithBackOff(pace), backoff.WithMaxElapsedTime(max(c.policy.lease+c.policy.ttl, releasedTTL)))
 		switch {
 		case err != nil:

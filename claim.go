@@ -70,7 +70,7 @@ func (c *call) claim(prev store.Record, attempt int) (*claim, store.Record, erro
 		// The process may have stood still, for long enough to lose the key.
 		if time.Since(sent) > p.lease/2 {
 			sent = time.Now()
-			if rec, err = cl.write(c.storeContext(), cl.held(p.lease)); err == nil && cl.lost() {
+			if rec, err = cl.write(g.timeouts.within(c.storeContext()), cl.held(p.lease)); err == nil && cl.lost() {
 				return nil, rec, nil
 			}
 		}
@@ -122,11 +122,9 @@ func released(by store.Token) store.Record {
 }
 
 // write puts next in place of any record that is this owner's or nobody's, and
-// returns the record that is there afterwards.
+// returns the record that is there afterwards. ctx has the time limit.
 func (cl *claim) write(ctx context.Context, next store.Record) (store.Record, error) {
 	g := cl.call.g
-	ctx, cancel := context.WithTimeout(ctx, g.storeTimeout)
-	defer cancel()
 	if next.State != store.Done {
 		next.Version = newVersion(next.Version.Owner)
 	}
@@ -180,7 +178,7 @@ func (cl *claim) finish(next store.Record) (store.Record, error) {
 	if next.State != store.Done {
 		cl.stopRenewing()
 	}
-	rec, err := cl.write(context.WithoutCancel(cl.call.storeContext()), next)
+	rec, err := cl.write(cl.call.g.timeouts.detached(cl.call.storeContext()), next)
 	if err != nil {
 		cl.call.report(Event{Decision: SaveFailed, Why: "the store failed; the write is being retried", Err: err})
 		cl.call.g.retry(cl, next)

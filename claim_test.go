@@ -243,10 +243,11 @@ func TestClaimIsReleasedIfItsCallerHasLeft(t *testing.T) {
 		a.link.injectOnce(store.Held, func(ctx context.Context, _ store.Record, send sender) (store.Record, error) {
 			rec, err := send(ctx)
 			leave()
-			<-ctx.Done()
+			time.Sleep(time.Millisecond) // for the server to hear of it
 			return rec, err
 		})
 		a.chargeIn(ctx).wantCode(codes.Canceled)
+		time.Sleep(time.Millisecond)
 		synctest.Wait()
 
 		r.wantRuns(0)

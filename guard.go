@@ -19,6 +19,7 @@ type Guard struct {
 	scope    func(context.Context) (string, error)
 	host     string
 	policies policies
+	timeouts timeouts
 
 	flights flights
 	backlog backlog
@@ -53,6 +54,7 @@ func New(st store.Store, scope func(context.Context) (string, error), opts ...Op
 	}
 	g := &Guard{config: cfg, store: st, scope: scope}
 	g.host, _ = os.Hostname() // only a hint for operators
+	g.timeouts.limit = cfg.storeTimeout
 	g.flights.byKey = map[flightKey]*flight{}
 	g.flights.idle = make(chan struct{})
 	g.backlog.ctx, g.backlog.giveUp = context.WithCancel(context.Background())
@@ -100,15 +102,11 @@ func (g *Guard) Stats() Stats {
 }
 
 func (g *Guard) get(ctx context.Context, id store.ID) (store.Record, error) {
-	ctx, cancel := context.WithTimeout(ctx, g.storeTimeout)
-	defer cancel()
-	return g.store.Get(ctx, id)
+	return g.store.Get(g.timeouts.within(ctx), id)
 }
 
 func (g *Guard) put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
-	ctx, cancel := context.WithTimeout(ctx, g.storeTimeout)
-	defer cancel()
-	return g.store.Put(ctx, id, old, next)
+	return g.store.Put(g.timeouts.within(ctx), id, old, next)
 }
 
 // storeContext is the caller's context for store calls, listening to the store

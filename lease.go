@@ -42,7 +42,7 @@ func (cl *claim) renew() {
 	defer g.flights.letGo()
 
 	sent := time.Now()
-	ctx, cancel := context.WithTimeout(context.Background(), lease)
+	ctx, cancel := context.WithTimeout(context.Background(), min(lease, g.storeTimeout))
 	rec, err := cl.write(ctx, cl.held(lease))
 	cancel()
 	switch {

@@ -1,7 +1,6 @@
 package idempotency
 
 import (
-	"context"
 	"time"
 
 	"github.com/idempotency/idempotency/store"
@@ -72,7 +71,7 @@ func (ex *execution) awaitOtherOwner(rec store.Record, resp any, end ending, own
 	c := ex.call
 	var err error
 	for rec.Lease > 0 && c.pause() {
-		if rec, err = ex.claim.write(context.WithoutCancel(c.ctx), own); rec.Is(own) {
+		if rec, err = ex.claim.write(c.g.timeouts.detached(c.ctx), own); rec.Is(own) {
 			return ex.send(resp, end, own.Data)
 		}
 	}

@@ -1,14 +1,16 @@
 // Package batch lets concurrent store calls share a round trip.
 //
-// There is no timer. A call that finds the line idle goes out at once; calls
-// that arrive while it is busy leave together as soon as there is room.
+// There is no timer. While there is room in flight for every caller, each goes
+// out at once; otherwise those who wait leave together as soon as there is room.
 package batch
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/idempotency/idempotency/store"
@@ -42,7 +44,8 @@ type Config[Op any] struct {
 
 // Batcher groups operations. It runs goroutines only while calls are under way.
 type Batcher[Op any] struct {
-	cfg Config[Op]
+	cfg     Config[Op]
+	callers atomic.Int64 // inside Do
 
 	mu       sync.Mutex
 	queue    []*group[Op]
@@ -74,8 +77,12 @@ func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
 	if size > Large {
 		return b.Alone(ctx, op)
 	}
+	// This counts callers who are still waking from the last batch, so that a
+	// crowd is not taken for a lull and sent one by one.
+	callers := b.callers.Add(1)
+	defer b.callers.Add(-1)
 	b.mu.Lock()
-	if b.inFlight == 0 && b.cfg.Prompt {
+	if callers <= int64(b.cfg.InFlight) && b.inFlight < b.cfg.InFlight && len(b.queue) == 0 {
 		b.inFlight++
 		b.mu.Unlock()
 		defer b.passOn()
@@ -181,6 +188,8 @@ func (b *Batcher[Op]) drain() {
 
 // next takes the oldest batch, or gives up a place in flight if there is none.
 func (b *Batcher[Op]) next() *group[Op] {
+	// Callers who are ready to run get to join first.
+	runtime.Gosched()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if len(b.queue) == 0 {

@@ -141,7 +141,7 @@ DECLARE
     changing uuid[] := '{}';
     locked   uuid[];
 BEGIN
-    -- A lone call's usual two steps, in statements that are quicker to start.
+    -- A lone call's save, claim and replay, in statements that are quicker to start.
     IF total = 1 AND last_renewal = 0 THEN
         PERFORM FROM "idempotency_records" r WHERE r.id = ids[1] AND r.owner = old_owners[1] AND r.rev = old_revs[1]
         FOR UPDATE SKIP LOCKED;
@@ -157,6 +157,13 @@ BEGIN
         INSERT INTO "idempotency_records" (id, owner, rev, lease_ends, expires_at, state, data)
         VALUES (ids[1], owners[1], revs[1], t + leases[1], t + ttls[1], states[1], datas[1])
         ON CONFLICT (id) DO NOTHING;
+        IF FOUND THEN
+            RETURN;
+        END IF;
+        RETURN QUERY
+        SELECT r.id, r.state, r.owner, r.rev, NULL::interval, r.expires_at - t, length(r.data), r.data
+        FROM "idempotency_records" r
+        WHERE r.id = ids[1] AND r.state = 3 AND interval '0' < r.expires_at - t AND length(r.data) <= max_size;
         IF FOUND THEN
             RETURN;
         END IF;

@@ -24,7 +24,7 @@ type Cache struct {
 // Only [WithPrefix] applies. "cache:" follows the prefix in every key, so a
 // cache and a [Store] with the same options never touch each other's keys.
 func NewCache(rdb redis.UniversalClient, opts ...Option) *Cache {
-	cfg := config{prefix: "idem:"}
+	cfg := config{prefix: defaultPrefix}
 	for _, opt := range opts {
 		opt(&cfg)
 	}

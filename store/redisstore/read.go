@@ -19,21 +19,25 @@ func (s *Store) read(ctx context.Context, key string) (store.Record, error) {
 	if err != nil || r.State != store.Done || size <= len(r.Data) {
 		return r, err
 	}
+	return s.readLarge(ctx, key, r.TTL)
+}
 
+// readLarge reads an answer that is kept in a hash, and gives it ttl.
+func (s *Store) readLarge(ctx context.Context, key string, ttl time.Duration) (store.Record, error) {
 	// HGET spares Lua the copy, but a Cluster client may send it to a replica
 	// that lags. The script always goes to the master.
 	large := redis.NewStringCmd(ctx, "hget", key, hashField)
 	if err := s.line.Alone(ctx, &op{cmd: large}); err != nil {
 		return store.Record{}, afterWrite(err)
 	}
-	if value, err := large.Bytes(); err == nil {
-		return decode(value, r.TTL), nil
+	if value, err := large.Bytes(); err == nil && len(value) > 0 && value[0] == tagDone {
+		return decode(value, ttl), nil
 	}
-	cmd = readCommand(ctx, key, "all")
+	cmd := readCommand(ctx, key, "all")
 	if err := s.line.Alone(ctx, &op{cmd: cmd}); err != nil {
 		return store.Record{}, afterWrite(err)
 	}
-	r, _, err = parseRead(cmd)
+	r, _, err := parseRead(cmd)
 	return r, err
 }
 

@@ -26,6 +26,8 @@ type Store struct {
 // Option configures a store.
 type Option func(*config)
 
+const defaultPrefix = "idem:"
+
 type config struct {
 	prefix        string
 	allowEviction bool
@@ -60,7 +62,7 @@ func WithReplicas(n int) Option {
 // server that it cannot reach, one that is too old, and one that may evict
 // records. It accepts a server that will not tell its settings.
 func New(ctx context.Context, rdb redis.UniversalClient, opts ...Option) (*Store, error) {
-	cfg := config{prefix: "idem:"}
+	cfg := config{prefix: defaultPrefix}
 	for _, opt := range opts {
 		opt(&cfg)
 	}
@@ -130,7 +132,7 @@ func (s *Store) create(ctx context.Context, key string, value []byte, next store
 	case isNil(err):
 		return next, nil
 	case redis.HasErrorPrefix(err, "WRONGTYPE"):
-		return s.read(ctx, key)
+		return s.readLarge(ctx, key, 0)
 	case redis.HasErrorPrefix(err, "OOM"):
 		// A full server rejects the command even if the key exists.
 		if r, _ := s.read(ctx, key); r.State != store.Absent {

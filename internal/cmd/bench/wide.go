@@ -30,7 +30,7 @@ func (b *bench) stores() {
 }
 
 func (b *bench) callers() {
-	for _, n := range []int{1, 2, 4, 16, 256, 1024} {
+	for _, n := range []int{1, 2, 4, 8, 16, 256, 1024} {
 		b.rates(fmt.Sprintf("%d calling", n), b.onRedis, load{callers: n})
 	}
 	b.rate("10,000 handlers of 100 ms at once", b.onRedis, load{callers: 10_000, work: 100 * time.Millisecond})

@@ -86,7 +86,9 @@ func (r *rig) client(addrs ...string) redis.UniversalClient {
 }
 
 func (r *rig) onRedis(s side, addrs ...string) *rig {
-	check(r.client(addrs...).FlushAll(background).Err())
+	for _, addr := range addrs {
+		check(r.client(addr).FlushAll(background).Err())
+	}
 	r.replica = func() grpc.UnaryServerInterceptor {
 		if s == baseline {
 			return redisTextbook(r.client(addrs...)).intercept

@@ -1,0 +1,53 @@
+package idempotency
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+)
+
+// timeouts limits store calls without a timer for each: calls that start at
+// about the same time share one, and so may get up to 1/32 less than the limit.
+type timeouts struct {
+	limit   time.Duration
+	current atomic.Pointer[sharedTimeout]
+}
+
+type sharedTimeout struct {
+	context.Context
+	deadline time.Time
+	stop     context.CancelFunc // not called, since calls may be using it until it fires
+}
+
+// detached returns a context with the values of ctx, and only the time limit.
+func (t *timeouts) detached(ctx context.Context) context.Context {
+	s := t.current.Load()
+	if s == nil || time.Until(s.deadline) < t.limit-t.limit/32 {
+		s = &sharedTimeout{deadline: time.Now().Add(t.limit)}
+		s.Context, s.stop = context.WithDeadline(context.Background(), s.deadline)
+		t.current.Store(s)
+	}
+	return &timedContext{s.Context, ctx}
+}
+
+// within is like detached, but also keeps to the deadline of ctx. It need not
+// heed a cancellation, which would only turn a clear result into a doubtful one.
+func (t *timeouts) within(ctx context.Context) context.Context {
+	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= t.limit || ctx.Err() != nil {
+		return ctx
+	}
+	return t.detached(ctx)
+}
+
+type timedContext struct {
+	context.Context
+	values context.Context
+}
+
+func (c *timedContext) Value(key any) any {
+	// Package context finds the timer by asking for a value.
+	if v := c.Context.Value(key); v != nil {
+		return v
+	}
+	return c.values.Value(key)
+}
