@@ -63,9 +63,12 @@ type Call struct {
 	// ID is their hash as 32 hex digits. It is the same on every attempt, which
 	// suits a reference that a bank can later be asked about.
 	ID string
-	// Attempt is 1, and one more each time that an unknown key is run again.
+	// Attempt is 1, and one more than that of the unknown attempt when a key is
+	// run again. A released attempt does not count, so its number is used again.
 	Attempt int
-	// Started is when the attempt claimed the key, by its server's clock.
+	// Started is when the attempt claimed the key, by its server's clock, to the
+	// millisecond. A reconciler or an operator sees the same value as the
+	// handler did, so ID and Started together name the attempt.
 	Started time.Time
 }
 
@@ -79,7 +82,7 @@ func FromContext(ctx context.Context) (Call, bool) {
 	c := ex.call
 	return Call{
 		Scope: c.scope, Method: ex.method, Key: c.key, ID: hex.EncodeToString(c.id[:]),
-		Attempt: ex.attempt, Started: ex.started,
+		Attempt: ex.attempt, Started: time.UnixMilli(ex.started.UnixMilli()),
 	}, true
 }
 

@@ -185,7 +185,7 @@ func TestFromContext(t *testing.T) {
 		a := r.replica(idempotency.WithRerun())
 		want := idempotency.Call{Scope: "shared", Method: chargeMethod, Key: "k", ID: fmt.Sprintf("%x", idOf(chargeMethod, "k"))}
 		for want.Attempt = 1; want.Attempt <= 3; want.Attempt++ {
-			want.Started = time.Now()
+			want.Started = time.UnixMilli(time.Now().UnixMilli())
 			call := a.begin(`"k"`)
 			got, _ := idempotency.FromContext(call.ctx)
 			wantEqual(t, "the call", got, want)

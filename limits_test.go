@@ -188,14 +188,14 @@ func TestLargeAndDeepRequests(t *testing.T) {
 	wantEqual(t, "the record is small", len(r.record("large").Data) < 100, true)
 
 	payload := sized(size, size/8)
-	deep := nest(250, payload)
+	deep := nest(98, payload)
 	peak := peakLiveHeap(func() { a.call(chargeMethod, deep, "deep") })
-	if t.Logf("a deep request held %d MiB at once", peak/mebibyte); peak > 125*int64(payload) {
+	if t.Logf("a deep request held %d MiB at once", peak/mebibyte); peak > 50*int64(payload) {
 		t.Error("that is close to a copy for each level")
 	}
 	a.inspect("deep", idempotency.StateDone)
 
-	wantText(t, a.call(chargeMethod, nest(3000, payload), "too deep").wantCode(codes.InvalidArgument).err, "nested more than 256 deep")
+	wantText(t, a.call(chargeMethod, nest(3000, payload), "too deep").wantCode(codes.InvalidArgument).err, "nested more than 100 deep")
 	a.inspect("too deep", idempotency.StateAbsent)
 	r.wantRuns(2)
 }

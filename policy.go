@@ -145,23 +145,39 @@ func (c *config) checkName(name string) error {
 	if !methodName.MatchString(name) {
 		return errors.New(`the name is not of the form "/pkg.Service/Method" or "/pkg.Service/*"`)
 	}
+	if err := checkPolicyOptions(c.named[name]); err != nil {
+		return err
+	}
 	service, method := splitMethod(name)
 	sd := findService(service)
-	if sd == nil || method == "*" {
-		return checkPolicyOptions(c.named[name])
-	}
-	md := sd.Methods().ByName(method)
-	if md == nil {
+	switch {
+	case sd == nil:
+		return nil
+	case method == "*":
+		var errs []error
+		for i := range sd.Methods().Len() {
+			if md := sd.Methods().Get(i); !isStreaming(md) {
+				errs = append(errs, c.checkMethod(md))
+			}
+		}
+		return errors.Join(errs...)
+	case sd.Methods().ByName(method) == nil:
 		return fmt.Errorf("%s has no method %s", service, method)
+	default:
+		return c.checkMethod(sd.Methods().ByName(method))
 	}
-	p := c.resolve(name, nil)
-	if isStreaming(md) && !p.off {
-		return errors.New("the method is streaming, and only unary methods can be guarded")
+}
+
+func (c *config) checkMethod(md protoreflect.MethodDescriptor) error {
+	p := c.resolve(fullMethodName(md), nil)
+	switch {
+	case p.off || p.err != nil:
+		return p.err
+	case isStreaming(md):
+		return errStreaming
+	default:
+		return errors.Join(checkRequestFunc(p.keyFunc, md), checkRequestFunc(p.reconcile, md))
 	}
-	if p.err == nil && !p.off {
-		p.err = errors.Join(checkRequestFunc(p.keyFunc, md), checkRequestFunc(p.reconcile, md))
-	}
-	return errors.Join(checkPolicyOptions(c.named[name]), p.err)
 }
 
 // maxCachedPolicies bounds the cache in a proxy, whose callers choose the names.

@@ -191,6 +191,7 @@ func TestNewNamesWhatIsWrong(t *testing.T) {
 		"streaming":                      {in(testpb.Bank_Watch_FullMethodName, rerun)},
 		`has no field "sent"`:            {in(chargeMethod, idempotency.WithIgnoredFields("nested.sent"))},
 		`no string field "amount"`:       {in(chargeMethod, idempotency.WithKeyField("amount"))},
+		"/*\"): WithKeyFunc":             {in(bankService, keyFunc)},
 		"WithKeyFunc: the function":      {in(chargeMethod, keyFunc)},
 		"WithReconcile: the function":    {in(chargeMethod, reconcile)},
 	}

@@ -17,6 +17,12 @@ import (
 	idempotencyv1 "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 
+var errStreaming = errors.New("the method is streaming, and only unary methods can be guarded")
+
+func fullMethodName(md protoreflect.MethodDescriptor) string {
+	return fmt.Sprintf("/%s/%s", md.Parent().FullName(), md.Name())
+}
+
 func splitMethod(fullMethod string) (protoreflect.FullName, protoreflect.Name) {
 	service, method, _ := strings.Cut(strings.TrimPrefix(fullMethod, "/"), "/")
 	return protoreflect.FullName(service), protoreflect.Name(method)
@@ -76,7 +82,7 @@ func (c *config) checkSchemas() error {
 			for j := range sd.Methods().Len() {
 				md := sd.Methods().Get(j)
 				if opts, err := schemaOptions(md); opts != nil || err != nil {
-					errs = append(errs, c.resolve(fmt.Sprintf("/%s/%s", sd.FullName(), md.Name()), nil).err)
+					errs = append(errs, c.resolve(fullMethodName(md), nil).err)
 				}
 			}
 		}
@@ -119,7 +125,7 @@ func translate(declared *idempotencyv1.Policy, md protoreflect.MethodDescriptor)
 	case declared.GetOff():
 		return []Option{Off()}, nil
 	case isStreaming(md):
-		return nil, errors.New("the method is streaming, and only unary methods can be guarded")
+		return nil, errStreaming
 	}
 
 	opts := []Option{policyOption("flags", nil, func(p *policy) {

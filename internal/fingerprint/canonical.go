@@ -13,9 +13,10 @@ import (
 )
 
 // A change deep inside a message is copied once for each level above it, so
-// the depth limit is what keeps the cost linear.
+// the depth limit is what keeps the cost linear. It is the one that protobuf's
+// C++ and Java parsers have.
 const (
-	maxDepth = 256
+	maxDepth = 100
 	anyDepth = 8 // levels that an Any counts for, since it is unpacked and packed again
 )
 

@@ -82,11 +82,11 @@ func TestDepthLimit(t *testing.T) {
 		wrap    func(*testpb.Request) *testpb.Request
 		deepest int
 	}{
-		"messages": {func(req *testpb.Request) *testpb.Request { return &testpb.Request{Nested: req} }, 256},
+		"messages": {func(req *testpb.Request) *testpb.Request { return &testpb.Request{Nested: req} }, 100},
 		"maps": {func(req *testpb.Request) *testpb.Request {
 			return &testpb.Request{Parts: map[int32]*testpb.Request{0: req}}
-		}, 128},
-		"Any": {func(req *testpb.Request) *testpb.Request { return &testpb.Request{Extra: must(anypb.New(req))} }, 28},
+		}, 50},
+		"Any": {func(req *testpb.Request) *testpb.Request { return &testpb.Request{Extra: must(anypb.New(req))} }, 11},
 	} {
 		req := &testpb.Request{Amount: 1}
 		for range tc.deepest {
