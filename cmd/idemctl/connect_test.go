@@ -23,8 +23,8 @@ func TestThereIsNoDefaultStore(t *testing.T) {
 
 func TestWhichStoreDecides(t *testing.T) {
 	pg, cache := onPostgres(t), onRedis(t)
-	pg.abandon(alice("in-postgres"))
-	cache.abandon(alice("in-redis"))
+	pg.abandon(agora("in-postgres"))
+	cache.abandon(agora("in-redis"))
 	redisURL := cache.env["IDEMCTL_REDIS"]
 	pg.env["IDEMCTL_REDIS"] = redisURL
 	contains(t, pg.run(exitOK, "unknown").stdout, "in-postgres")
@@ -35,19 +35,19 @@ func TestWhichStoreDecides(t *testing.T) {
 func TestPrefix(t *testing.T) {
 	server := servertest.Redis(t)
 	s := redisSite(t, server.URL, &redis.UniversalOptions{Addrs: []string{server.Addr}}, redisstore.WithPrefix("pay:"))
-	s.abandon(alice("k"))
-	s.run(exitState, "show", "alice", charge, "k")
-	s.run(exitOK, "show", "alice", charge, "k", "--prefix", "pay:")
+	s.abandon(agora("k"))
+	s.run(exitState, "show", "agora", charge, "k")
+	s.run(exitOK, "show", "agora", charge, "k", "--prefix", "pay:")
 	s.env["IDEMCTL_PREFIX"] = "pay:"
-	s.run(exitOK, "show", "alice", charge, "k")
-	s.run(exitState, "show", "alice", charge, "k", "--prefix", "idem:")
+	s.run(exitOK, "show", "agora", charge, "k")
+	s.run(exitState, "show", "agora", charge, "k", "--prefix", "idem:")
 }
 
 // settleMany lists keys that are spread over every node, and resolves them.
 func settleMany(t *testing.T, s *site) {
 	const keys = 20
 	for i := range keys {
-		s.abandon(alice(fmt.Sprint(i)))
+		s.abandon(agora(fmt.Sprint(i)))
 	}
 	listed := decode[[]entryJSON](t, s.run(exitOK, "unknown", "--json").stdout)
 	if len(listed) != keys {
@@ -55,7 +55,7 @@ func settleMany(t *testing.T, s *site) {
 	}
 	for _, e := range listed {
 		s.run(exitOK, decline(e.Key, "--yes")...)
-		contains(t, s.retry(alice(e.Key)), "declined")
+		contains(t, s.retry(agora(e.Key)), "declined")
 	}
 }
 

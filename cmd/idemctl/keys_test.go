@@ -14,8 +14,8 @@ var oldKey, newKey = bytes.Repeat([]byte{1}, keyLen), bytes.Repeat([]byte{2}, ke
 
 func TestResolveRefusesWrongOrMissingKeys(t *testing.T) {
 	onEachStore(t, func(t *testing.T, s *site) {
-		s.finish(alice("earlier"), "card 4242", idempotency.WithEncryption(oldKey))
-		s.abandon(alice("k"))
+		s.finish(agora("earlier"), "card 4242", idempotency.WithEncryption(oldKey))
+		s.abandon(agora("k"))
 		contains(t, s.run(exitUsage, decline("k", "--yes")...).stderr, "answers are encrypted")
 		s.env["IDEMCTL_KEYS"] = hex.EncodeToString(newKey)
 		contains(t, s.run(exitUsage, decline("k", "--yes")...).stderr, "do not open 1 of 1")
@@ -24,23 +24,23 @@ func TestResolveRefusesWrongOrMissingKeys(t *testing.T) {
 		s.env["IDEMCTL_KEYS"] += "," + base64.StdEncoding.EncodeToString(oldKey)
 		contains(t, s.run(exitUsage, decline("k", "--yes")...).stderr, "encrypted with the first key")
 
-		s.finish(alice("later"), "card 4242", idempotency.WithEncryption(newKey))
+		s.finish(agora("later"), "card 4242", idempotency.WithEncryption(newKey))
 		contains(t, s.run(exitUsage, decline("k", "--yes", "--key-file", writeFile(t, oldKey))...).stderr, "do not open 1 of 2")
 		s.run(exitOK, decline("k", "--yes")...)
-		contains(t, s.retry(alice("k"), idempotency.WithEncryption(newKey)), "declined")
-		contains(t, s.retry(alice("k")), "code = DataLoss")
+		contains(t, s.retry(agora("k"), idempotency.WithEncryption(newKey)), "declined")
+		contains(t, s.retry(agora("k")), "code = DataLoss")
 	})
 }
 
 func TestKeyThatNothingVouchesFor(t *testing.T) {
 	s := onRedis(t)
-	s.abandon(alice("k"))
+	s.abandon(agora("k"))
 	file := writeFile(t, []byte(hex.EncodeToString(newKey)+"\n"))
 	contains(t, s.run(exitUsage, decline("k", "--yes", "--key-file", file)...).stderr, "--skip-key-check")
 	s.run(exitOK, decline("k", "--yes", "--key-file", file, "--skip-key-check")...)
 
-	contains(t, s.run(exitOK, "show", "alice", charge, "k").stdout, "encrypted with a key that was not given")
-	contains(t, s.run(exitOK, "show", "alice", charge, "k", "--key-file", file).stdout, "message declined")
+	contains(t, s.run(exitOK, "show", "agora", charge, "k").stdout, "encrypted with a key that was not given")
+	contains(t, s.run(exitOK, "show", "agora", charge, "k", "--key-file", file).stdout, "message declined")
 }
 
 func TestBadKeysAreNotPrinted(t *testing.T) {
@@ -51,7 +51,7 @@ func TestBadKeysAreNotPrinted(t *testing.T) {
 		"holds no key":          writeFile(t, []byte("\n")),
 		"no such file":          secret,
 	} {
-		got := s.run(exitUsage, "show", "alice", charge, "k", "--key-file", file).stderr
+		got := s.run(exitUsage, "show", "agora", charge, "k", "--key-file", file).stderr
 		if contains(t, got, want); strings.Contains(got, secret) {
 			t.Errorf("the key is in %q", got)
 		}

@@ -71,8 +71,8 @@ Exit codes:
 
 const rootExample = `  export IDEMCTL_REDIS=redis://redis.internal:6379
   idemctl unknown
-  idemctl resolve alice pay.Payments/Charge order-17 -d api.binpb --response '{"id": "ch_1"}'
-  idemctl release alice pay.Payments/Charge order-18`
+  idemctl resolve shop pay.Payments/Charge order-17 -d api.binpb --response '{"id": "ch_1"}'
+  idemctl release shop pay.Payments/Charge order-18`
 
 func (a *app) rootCommand() *cobra.Command {
 	root := &cobra.Command{

@@ -153,7 +153,7 @@ func (s *site) call(id identity, resp *testpb.Response, err error, opts ...idemp
 	return resp, err
 }
 
-func alice(key string) identity { return identity{"alice", charge, key} }
+func agora(key string) identity { return identity{"agora", charge, key} }
 
 func (s *site) finish(id identity, receipt string, opts ...idempotency.Option) {
 	s.t.Helper()

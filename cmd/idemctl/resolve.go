@@ -36,9 +36,9 @@ prints an audit line.
 
 ` + keysHelp + ` The keys are tried on other answers in the
 store first, so that a wrong or missing key is refused.`,
-		Example: `  idemctl resolve alice pay.Payments/Charge order-17 -d api.binpb --response '{"id": "ch_1"}'
-  idemctl resolve alice pay.Payments/Charge order-17 -d api.binpb --response @charge.json
-  idemctl resolve alice pay.Payments/Charge order-17 --code FailedPrecondition --message 'card declined'`,
+		Example: `  idemctl resolve shop pay.Payments/Charge order-17 -d api.binpb --response '{"id": "ch_1"}'
+  idemctl resolve shop pay.Payments/Charge order-17 -d api.binpb --response @charge.json
+  idemctl resolve shop pay.Payments/Charge order-17 --code FailedPrecondition --message 'card declined'`,
 		Args: identityArgs,
 		RunE: func(cmd *cobra.Command, args []string) error { return a.resolve(cmd.Context(), args, r) },
 	}

@@ -48,8 +48,8 @@ func (a *app) releaseCommand() *cobra.Command {
 Do this only when you know that the call had no effect: otherwise it happens
 twice. It is refused until the key has been unknown for a whole lease, since its
 owner may only be slow. It asks first, and prints an audit line.`,
-		Example: `  idemctl release alice pay.Payments/Charge order-17
-  idemctl release alice pay.Payments/Charge order-17 --yes --started 2027-01-02T08:15:04.211Z`,
+		Example: `  idemctl release shop pay.Payments/Charge order-17
+  idemctl release shop pay.Payments/Charge order-17 --yes --started 2027-01-02T08:15:04.211Z`,
 		Args: identityArgs,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if s.identity, err = parseIdentity(args); err != nil {

@@ -14,7 +14,7 @@ import (
 )
 
 func decline(key string, more ...string) []string {
-	return append([]string{"resolve", "alice", charge, key, "--code", "FAILED_PRECONDITION", "--message", "declined"}, more...)
+	return append([]string{"resolve", "agora", charge, key, "--code", "FAILED_PRECONDITION", "--message", "declined"}, more...)
 }
 
 func TestResolve(t *testing.T) {
@@ -26,57 +26,57 @@ func TestResolve(t *testing.T) {
 		for key, response := range map[string]string{
 			"flag": `{"receipt": "flag"}`, "file": "@" + writeFile(t, []byte(`{"receipt": "file"}`)), "stdin": "@-",
 		} {
-			s.abandon(alice(key), idempotency.WithTTL(72*time.Hour))
-			out := s.run(exitOK, "resolve", "alice", charge, key, "-d", set, "--response", response, "--yes")
+			s.abandon(agora(key), idempotency.WithTTL(72*time.Hour))
+			out := s.run(exitOK, "resolve", "agora", charge, key, "-d", set, "--response", response, "--yes")
 			contains(t, out.stdout, "user="+me.Username, "key="+key, "decision=settled", "code=OK")
-			contains(t, s.retry(alice(key)), key)
+			contains(t, s.retry(agora(key)), key)
 		}
-		contains(t, s.run(exitOK, "show", "alice", charge, "flag", "-d", set).stdout, "state done", `response {"receipt":"flag"}`)
-		contains(t, s.run(exitOK, "show", "alice", charge, "flag").stdout, "give --descriptor-set")
-		if left := decode[entryJSON](t, s.run(exitOK, "show", "alice", charge, "flag", "--json").stdout).ExpiresIn; left < 71*3600 {
+		contains(t, s.run(exitOK, "show", "agora", charge, "flag", "-d", set).stdout, "state done", `response {"receipt":"flag"}`)
+		contains(t, s.run(exitOK, "show", "agora", charge, "flag").stdout, "give --descriptor-set")
+		if left := decode[entryJSON](t, s.run(exitOK, "show", "agora", charge, "flag", "--json").stdout).ExpiresIn; left < 71*3600 {
 			t.Errorf("the answer expires in %v seconds, not after the method's TTL", left)
 		}
 
-		s.abandon(alice("error"))
+		s.abandon(agora("error"))
 		s.env["SUDO_USER"] = "on-call"
 		audit := decode[map[string]any](t, s.run(exitOK, decline("error", "--yes", "--json")...).stdout)
 		if audit["user"] != me.Username || audit["sudo_user"] != "on-call" || audit["code"] != "FailedPrecondition" {
 			t.Errorf("audit line: %v", audit)
 		}
-		contains(t, s.retry(alice("error")), "code = FailedPrecondition desc = declined")
-		contains(t, s.run(exitOK, "show", "alice", charge, "error").stdout, "code FailedPrecondition message declined")
+		contains(t, s.retry(agora("error")), "code = FailedPrecondition desc = declined")
+		contains(t, s.run(exitOK, "show", "agora", charge, "error").stdout, "code FailedPrecondition message declined")
 		contains(t, s.run(exitOK, "unknown", "--json").stdout, "[]")
 	})
 }
 
 func TestRelease(t *testing.T) {
 	onEachStore(t, func(t *testing.T, s *site) {
-		s.abandon(alice("recent"), idempotency.WithLease(time.Hour))
+		s.abandon(agora("recent"), idempotency.WithLease(time.Hour))
 		s.terminal = true // with no stdin: a question would panic
-		contains(t, s.run(exitTooEarly, "release", "alice", charge, "recent").stderr, "look at the key again in")
-		contains(t, s.retry(alice("recent")), "code = Unknown")
+		contains(t, s.run(exitTooEarly, "release", "agora", charge, "recent").stderr, "look at the key again in")
+		contains(t, s.retry(agora("recent")), "code = Unknown")
 
-		s.abandonLongAgo(alice("old"))
-		listed := decode[entryJSON](t, s.run(exitOK, "show", "alice", charge, "old", "--json").stdout)
-		s.run(exitState, "release", "alice", charge, "old", "--yes", "--started", "2020-01-01T00:00:00Z")
-		contains(t, s.run(exitOK, "release", "alice", charge, "old", "--yes", "--started", listed.Started).stdout, "nothing happened")
-		contains(t, s.retry(alice("old")), "ran again")
+		s.abandonLongAgo(agora("old"))
+		listed := decode[entryJSON](t, s.run(exitOK, "show", "agora", charge, "old", "--json").stdout)
+		s.run(exitState, "release", "agora", charge, "old", "--yes", "--started", "2020-01-01T00:00:00Z")
+		contains(t, s.run(exitOK, "release", "agora", charge, "old", "--yes", "--started", listed.Started).stdout, "nothing happened")
+		contains(t, s.retry(agora("old")), "ran again")
 	})
 }
 
 func TestOnlyUnknownKeysAreSettled(t *testing.T) {
 	s := onRedis(t)
-	s.finish(alice("done"), "first")
+	s.finish(agora("done"), "first")
 	contains(t, s.run(exitState, decline("done", "--yes")...).stderr, "the key is done")
-	contains(t, s.run(exitState, "release", "alice", charge, "done", "--yes").stderr, "the key is done")
-	contains(t, s.retry(alice("done")), "first")
+	contains(t, s.run(exitState, "release", "agora", charge, "done", "--yes").stderr, "the key is done")
+	contains(t, s.retry(agora("done")), "first")
 	contains(t, s.run(exitState, decline("new", "--yes")...).stderr, "no record")
-	contains(t, s.run(exitState, "show", "alice", charge, "new").stderr, "no record")
+	contains(t, s.run(exitState, "show", "agora", charge, "new").stderr, "no record")
 }
 
 func TestConfirmation(t *testing.T) {
 	s := onRedis(t)
-	s.abandon(alice("k"))
+	s.abandon(agora("k"))
 	s.stdin = strings.NewReader("y\n")
 	contains(t, s.run(exitUsage, decline("k")...).stderr, "--yes")
 	s.terminal = true
@@ -86,7 +86,7 @@ func TestConfirmation(t *testing.T) {
 	}
 	s.stdin = strings.NewReader("Y\n")
 	s.run(exitOK, decline("k")...)
-	contains(t, s.retry(alice("k")), "declined")
+	contains(t, s.retry(agora("k")), "declined")
 }
 
 // slowOperator says yes, but only after something else has happened.
@@ -99,27 +99,27 @@ func (meanwhile slowOperator) Read(p []byte) (int, error) {
 
 func TestVerdictIsForTheClaimThatWasShown(t *testing.T) {
 	onEachStore(t, func(t *testing.T, s *site) {
-		s.abandonLongAgo(alice("k"))
+		s.abandonLongAgo(agora("k"))
 		s.terminal, s.stdin = true, slowOperator(func() {
-			s.abandon(alice("k"), idempotency.WithRerun(), idempotency.WithLease(100*time.Millisecond))
+			s.abandon(agora("k"), idempotency.WithRerun(), idempotency.WithLease(100*time.Millisecond))
 			time.Sleep(110 * time.Millisecond)
 		})
-		contains(t, s.run(exitState, "release", "alice", charge, "k").stderr, "attempt 1", "the key changed")
-		contains(t, s.run(exitOK, "show", "alice", charge, "k").stdout, "state unknown", "attempt 2")
+		contains(t, s.run(exitState, "release", "agora", charge, "k").stderr, "attempt 1", "the key changed")
+		contains(t, s.run(exitOK, "show", "agora", charge, "k").stdout, "state unknown", "attempt 2")
 	})
 }
 
 func TestMethodSpellings(t *testing.T) {
 	s := onRedis(t)
-	s.abandon(alice("k"))
+	s.abandon(agora("k"))
 	for _, method := range []string{charge, "idempotency.test.Bank/Charge", "idempotency.test.Bank.Charge", "/idempotency.test.Bank.Charge"} {
-		contains(t, s.run(exitOK, "show", "alice", method, "k").stdout, "method "+charge)
+		contains(t, s.run(exitOK, "show", "agora", method, "k").stdout, "method "+charge)
 	}
 }
 
 func TestDescriptorSetWithPolicy(t *testing.T) {
 	s := onRedis(t)
-	id := identity{"alice", testpb.Annotated_Required_FullMethodName, "k"}
+	id := identity{"agora", testpb.Annotated_Required_FullMethodName, "k"}
 	s.abandon(id)
 	s.run(exitOK, "resolve", id.scope, id.method, id.key, "-d", descriptorSet(t), "--response", `{"receipt": "r"}`, "--yes")
 	if got := s.retry(id); got != "r" {
@@ -129,11 +129,11 @@ func TestDescriptorSetWithPolicy(t *testing.T) {
 
 func TestBadInputChangesNothing(t *testing.T) {
 	s := onRedis(t)
-	s.abandon(alice("k"))
+	s.abandon(agora("k"))
 	set := descriptorSet(t)
 	incomplete := descriptorSet(t, func(f *descriptorpb.FileDescriptorProto) { f.Dependency = append(f.Dependency, "shop/money.proto") })
 	resolve := func(flags ...string) []string {
-		return append([]string{"resolve", "alice", charge, "k", "--yes"}, flags...)
+		return append([]string{"resolve", "agora", charge, "k", "--yes"}, flags...)
 	}
 	for want, args := range map[string][]string{
 		"[response code] is required":     resolve(),
@@ -149,10 +149,10 @@ func TestBadInputChangesNothing(t *testing.T) {
 		"lacks shop/money.proto":          resolve("--response", "{}", "-d", incomplete),
 		"not a binary FileDescriptorSet":  resolve("--response", "{}", "-d", writeFile(t, []byte(`syntax = "proto3";`))),
 		"--started must be":               decline("k", "--yes", "--started", "noon"),
-		"no method /a.B/C":                {"show", "alice", "a.B.C", "k", "-d", set},
-		"METHOD must look like":           {"show", "alice", "Charge", "k"},
+		"no method /a.B/C":                {"show", "agora", "a.B.C", "k", "-d", set},
+		"METHOD must look like":           {"show", "agora", "Charge", "k"},
 		"SCOPE is empty":                  {"show", "", charge, "k"},
-		"KEY starts with a double quote":  {"show", "alice", charge, `"k`},
+		"KEY starts with a double quote":  {"show", "agora", charge, `"k`},
 		"want SCOPE METHOD KEY":           {"release", "k"},
 		"--timeout":                       {"stats", "--timeout", "0s"},
 		"unknown command":                 {"list"},
@@ -160,5 +160,5 @@ func TestBadInputChangesNothing(t *testing.T) {
 	} {
 		contains(t, s.run(exitUsage, args...).stderr, want)
 	}
-	contains(t, s.retry(alice("k")), "code = Unknown")
+	contains(t, s.retry(agora("k")), "code = Unknown")
 }

@@ -20,7 +20,7 @@ func (a *app) showCommand() *cobra.Command {
 A response is printed as JSON if a descriptor set gives its type.
 
 ` + keysHelp,
-		Example: `  idemctl show alice pay.Payments/Charge order-17 -d api.binpb`,
+		Example: `  idemctl show shop pay.Payments/Charge order-17 -d api.binpb`,
 		Args:    identityArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return a.show(cmd.Context(), args, descriptorSet, keyFile)

@@ -116,10 +116,10 @@ func TestPostgresReplicationFindings(t *testing.T) {
 
 func TestSweep(t *testing.T) {
 	s := onPostgres(t)
-	s.finish(alice("expired"), "r", idempotency.WithTTL(10*time.Millisecond))
-	s.finish(alice("live"), "kept")
+	s.finish(agora("expired"), "r", idempotency.WithTTL(10*time.Millisecond))
+	s.finish(agora("live"), "kept")
 	time.Sleep(20 * time.Millisecond)
 	contains(t, s.run(exitOK, "sweep", "--json").stdout, `"deleted": 1`)
 	contains(t, s.run(exitOK, "sweep").stdout, "deleted: 0")
-	contains(t, s.retry(alice("live")), "kept")
+	contains(t, s.retry(agora("live")), "kept")
 }

@@ -56,24 +56,24 @@ func TestListedKeysCanBeGivenBack(t *testing.T) {
 func TestAnswersArePrintedAsText(t *testing.T) {
 	s, set := onRedis(t), descriptorSet(t)
 	message := strings.Join(awkward, "")
-	if _, err := s.call(alice("error"), nil, status.Error(codes.NotFound, message)); status.Code(err) != codes.NotFound {
+	if _, err := s.call(agora("error"), nil, status.Error(codes.NotFound, message)); status.Code(err) != codes.NotFound {
 		t.Fatal(err)
 	}
 	receipt := strings.ToValidUTF8(message, "")
-	s.finish(alice("response"), receipt)
+	s.finish(agora("response"), receipt)
 	for _, key := range []string{"error", "response"} {
-		mustBePrintable(t, s.run(exitOK, "show", "alice", charge, key, "-d", set))
+		mustBePrintable(t, s.run(exitOK, "show", "agora", charge, key, "-d", set))
 	}
 
-	shown := decode[answerJSON](t, mustBePrintable(t, s.run(exitOK, "show", "alice", charge, "error", "--json")).stdout)
+	shown := decode[answerJSON](t, mustBePrintable(t, s.run(exitOK, "show", "agora", charge, "error", "--json")).stdout)
 	if got, _ := unquote(shown.Message); got != message {
 		t.Errorf("the message reads back as %q", got)
 	}
-	shown = decode[answerJSON](t, mustBePrintable(t, s.run(exitOK, "show", "alice", charge, "response", "-d", set, "--json")).stdout)
+	shown = decode[answerJSON](t, mustBePrintable(t, s.run(exitOK, "show", "agora", charge, "response", "-d", set, "--json")).stdout)
 	if got := decode[map[string]string](t, string(shown.Response))["receipt"]; got != receipt {
 		t.Errorf("the receipt reads back as %q", got)
 	}
-	mustBePrintable(t, s.run(exitUsage, "show", "alice", charge, "k", "-d", message))
+	mustBePrintable(t, s.run(exitUsage, "show", "agora", charge, "k", "-d", message))
 }
 
 func FuzzQuoting(f *testing.F) {
