@@ -36,10 +36,10 @@ func (c *Cache) Get(ctx context.Context, id store.ID) ([]byte, error) {
 	key := keyOf(c.prefix, id)
 	// A shared pipeline carries no more than the start of a large value.
 	cmd := redis.NewStringCmd(ctx, "getrange", key, 0, batch.Large)
-	err := c.line.run(ctx, cmd, 0)
+	err := c.line.run(ctx, key, cmd, 0)
 	if err == nil && len(cmd.Val()) > batch.Large {
 		cmd = redis.NewStringCmd(ctx, "get", key)
-		if err = c.line.Alone(ctx, &op{cmd: cmd}); err == nil {
+		if err = c.line.alone(ctx, cmd); err == nil {
 			err = cmd.Err()
 		}
 	}
@@ -55,8 +55,9 @@ func (c *Cache) Get(ctx context.Context, id store.ID) ([]byte, error) {
 
 // Set keeps value for ttl, which must be a millisecond or more.
 func (c *Cache) Set(ctx context.Context, id store.ID, value []byte, ttl time.Duration) error {
-	cmd := redis.NewStatusCmd(ctx, "set", keyOf(c.prefix, id), &payload{bytes: value}, "px", ttl.Milliseconds())
-	if err := c.line.run(ctx, cmd, len(value)); err != nil {
+	key := keyOf(c.prefix, id)
+	cmd := redis.NewStatusCmd(ctx, "set", key, &payload{bytes: value}, "px", ttl.Milliseconds())
+	if err := c.line.run(ctx, key, cmd, len(value)); err != nil {
 		return fmt.Errorf("redisstore: cache set: %w", err)
 	}
 	return nil

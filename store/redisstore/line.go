@@ -6,10 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
-
-	"github.com/idempotency/idempotency/internal/batch"
 )
 
 var (
@@ -31,16 +30,18 @@ const inFlight = 3
 
 // line carries commands to Redis in shared pipelines.
 type line struct {
-	*batch.Batcher[op]
+	shards  *shards[op]
 	rdb     redis.UniversalClient
 	cluster *redis.ClusterClient // nil unless rdb is one
+	mapped  atomic.Bool          // the cluster has answered
+	prompt  bool                 // rdb heeds deadlines
 }
 
 // op is a command, or, if cmd is nil, one key's share of the swap script.
 type op struct {
+	key string
 	cmd redis.Cmder
 
-	key     string
 	head    []byte
 	value   payload
 	ttl     int64
@@ -67,28 +68,36 @@ func (p *payload) String() string { return "(record)" }
 
 func newLine(rdb redis.UniversalClient) *line {
 	l := &line{rdb: rdb}
-	prompt := false
 	switch c := rdb.(type) {
 	case *redis.Client:
 		// By default go-redis does not let a deadline reach the socket. This
 		// view shares the client's connections but has its own options.
 		view := c.WithTimeout(max(c.Options().ReadTimeout, 0))
 		view.Options().ContextTimeoutEnabled = true
-		l.rdb, prompt = view, true
+		l.rdb, l.prompt = view, true
 	case *redis.ClusterClient:
 		l.cluster = c
 	}
-	l.Batcher = batch.New(batch.Config[op]{Send: l.send, InFlight: inFlight, Prompt: prompt})
+	l.shards = newShards(l, l.send)
 	return l
 }
 
 // run sends cmd, which carries size bytes, and returns its error. The command
 // may be read only if that is nil or a [redis.Error].
-func (l *line) run(ctx context.Context, cmd redis.Cmder, size int) error {
-	if err := l.Do(ctx, &op{cmd: cmd}, size); err != nil {
+func (l *line) run(ctx context.Context, key string, cmd redis.Cmder, size int) error {
+	if err := l.do(ctx, &op{key: key, cmd: cmd}, size); err != nil {
 		return err
 	}
 	return cmd.Err()
+}
+
+func (l *line) do(ctx context.Context, o *op, size int) error {
+	return l.shards.of(ctx, o.key).Do(ctx, o, size)
+}
+
+// alone sends cmd outside any batch. It may be read only if there is no error.
+func (l *line) alone(ctx context.Context, cmd redis.Cmder) error {
+	return l.shards.shared.Alone(ctx, &op{cmd: cmd})
 }
 
 func (l *line) send(ctx context.Context, ops []*op) {
@@ -111,6 +120,9 @@ func (l *line) send(ctx context.Context, ops []*op) {
 		cmds = append(cmds, swapCommand(ctx, swaps[i:i+share]))
 	}
 	l.exec(ctx, cmds)
+	if l.cluster != nil && cmds[0].Err() == nil {
+		l.mapped.Store(true)
+	}
 	for i, cmd := range cmds[first:] {
 		settleSwaps(cmd.(*redis.IntSliceCmd), swaps[i*share:(i+1)*share])
 	}
@@ -209,5 +221,6 @@ func (l *line) masters(ctx context.Context) (map[string]redis.UniversalClient, e
 	if err != nil {
 		return nil, fmt.Errorf("list the cluster's masters: %w", err)
 	}
+	l.mapped.Store(true)
 	return nodes, nil
 }

@@ -12,7 +12,7 @@ import (
 
 func (s *Store) read(ctx context.Context, key string) (store.Record, error) {
 	cmd := readCommand(ctx, key, "small")
-	if err := s.line.run(ctx, cmd, 0); err != nil && !isNil(err) {
+	if err := s.line.run(ctx, key, cmd, 0); err != nil && !isNil(err) {
 		return store.Record{}, afterWrite(err)
 	}
 	r, size, err := parseRead(cmd)
@@ -27,14 +27,14 @@ func (s *Store) readLarge(ctx context.Context, key string, ttl time.Duration) (s
 	// HGET spares Lua the copy, but a Cluster client may send it to a replica
 	// that lags. The script always goes to the master.
 	large := redis.NewStringCmd(ctx, "hget", key, hashField)
-	if err := s.line.Alone(ctx, &op{cmd: large}); err != nil {
+	if err := s.line.alone(ctx, large); err != nil {
 		return store.Record{}, afterWrite(err)
 	}
 	if value, err := large.Bytes(); err == nil && len(value) > 0 && value[0] == tagDone {
 		return decode(value, ttl), nil
 	}
 	cmd := readCommand(ctx, key, "all")
-	if err := s.line.Alone(ctx, &op{cmd: cmd}); err != nil {
+	if err := s.line.alone(ctx, cmd); err != nil {
 		return store.Record{}, afterWrite(err)
 	}
 	r, _, err := parseRead(cmd)

@@ -116,10 +116,10 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 
 // create is the plain command that decides a first call or finds its answer.
 func (s *Store) create(ctx context.Context, key string, value []byte, next store.Record) (store.Record, error) {
-	o := &op{value: payload{bytes: value}}
+	o := &op{key: key, value: payload{bytes: value}}
 	cmd := redis.NewStringCmd(ctx, "set", key, &o.value, "nx", "get", "px", next.TTL.Milliseconds())
 	o.cmd = cmd
-	if err := s.line.Do(ctx, o, len(value)); err != nil {
+	if err := s.line.do(ctx, o, len(value)); err != nil {
 		return store.Record{}, err
 	}
 	found, err := cmd.Bytes()
@@ -152,7 +152,7 @@ func (s *Store) swap(ctx context.Context, key string, value []byte, old store.Ve
 		ttl:    next.TTL.Milliseconds(),
 		asHash: next.State == store.Done && len(value) > batch.Large,
 	}
-	if err := s.line.Do(ctx, o, len(value)); err != nil {
+	if err := s.line.do(ctx, o, len(value)); err != nil {
 		return store.Record{}, err
 	}
 	switch {

@@ -8,8 +8,6 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
-
-	"github.com/idempotency/idempotency/internal/batch"
 )
 
 // maxWait keeps WAIT within go-redis's default read timeout.
@@ -21,9 +19,9 @@ const maxWait = 2 * time.Second
 // any, or to a master that has since been replaced. So each confirmation
 // checks and touches its key on the connection that then waits.
 type replicas struct {
-	line    *line
-	count   int
-	batcher *batch.Batcher[confirmation]
+	line   *line
+	count  int
+	shards *shards[confirmation]
 }
 
 type confirmation struct {
@@ -34,13 +32,13 @@ type confirmation struct {
 
 func newReplicas(l *line, count int) *replicas {
 	r := &replicas{line: l, count: count}
-	r.batcher = batch.New(batch.Config[confirmation]{Send: r.send, InFlight: inFlight, Prompt: l.cluster == nil})
+	r.shards = newShards(l, r.send)
 	return r
 }
 
 func (r *replicas) await(ctx context.Context, key string, value []byte) error {
 	c := &confirmation{key: key, head: value[:min(len(value), headLen)]}
-	if err := r.batcher.Do(ctx, c, 0); err != nil {
+	if err := r.shards.of(ctx, key).Do(ctx, c, 0); err != nil {
 		return afterWrite(err)
 	}
 	return c.err
