@@ -3,15 +3,9 @@ package idempotency
 import (
 	"context"
 	"errors"
-	"strings"
 
-	"github.com/google/uuid"
-	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/retry"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
 // UnaryClientInterceptor returns an interceptor that gives each call a random
@@ -24,11 +18,11 @@ import (
 func UnaryClientInterceptor(opts ...Option) grpc.UnaryClientInterceptor {
 	c := newClient(opts)
 	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-		ctx, req, key, err := c.addKey(ctx, method, req)
+		out, err := c.addKey(outgoing{ctx: ctx, method: method, req: req, opts: opts})
 		if err != nil {
 			return err
 		}
-		return withKey(invoker(ctx, method, req, reply, cc, opts...), key)
+		return withKey(invoker(out.ctx, method, out.req, reply, cc, out.opts...), out.key)
 	}
 }
 
@@ -59,98 +53,4 @@ func withKey(err error, key string) error {
 		return err
 	}
 	return keyedError{marked{err}, key}
-}
-
-type (
-	ownKey     struct{}
-	decidedKey struct{}
-)
-
-// decided is left in the context for a second interceptor of this package.
-type decided struct{ method, key string }
-
-type client struct {
-	config   *config
-	err      error
-	policies policies
-}
-
-func newClient(opts []Option) *client {
-	c := &client{}
-	c.config, c.err = newConfig(opts)
-	return c
-}
-
-// addKey returns the context and request to send, and the key, which is empty
-// if the method is off.
-func (c *client) addKey(ctx context.Context, method string, req any) (context.Context, any, string, error) {
-	if d, ok := ctx.Value(decidedKey{}).(*decided); ok && d.method == method {
-		return ctx, req, d.key, nil
-	}
-	if c.err != nil {
-		return nil, nil, "", status.Errorf(codes.FailedPrecondition, "idempotency: bad client option: %v", c.err)
-	}
-	p := c.policies.lookup(c.config, method, req)
-	if p.err != nil {
-		return nil, nil, "", status.Errorf(codes.FailedPrecondition, "idempotency: bad policy for %v", p.err)
-	}
-	if p.off {
-		return context.WithValue(ctx, decidedKey{}, &decided{method: method}), req, "", nil
-	}
-
-	header := c.config.keyHeader
-	md, _ := metadata.FromOutgoingContext(ctx)
-	given := md[header]
-	if own, ok := ctx.Value(ownKey{}).(string); ok {
-		given = append(given, own)
-		delete(md, KeyHeader)
-	}
-	field := p.keyInField(req)
-	if field != "" {
-		given = append(given, field)
-	}
-	if _, err := parseKeys(given); err != nil {
-		return nil, nil, "", keyInvalid(err).status.Err()
-	}
-
-	var key string
-	switch {
-	case len(given) > 0:
-		key = strings.TrimSpace(given[len(given)-1])
-	case len(md[retry.AttemptMetadataKey]) > 0:
-		return nil, nil, "", status.Error(codes.FailedPrecondition, "idempotency: this interceptor is inside a retry "+
-			"interceptor, so each attempt would get a new key; put it before the retry interceptor in the chain. "+
-			"The first attempt may have taken effect")
-	default:
-		key = uuid.NewString()
-	}
-	if p.keyField != 0 && field == "" {
-		req = withField(req, p.keyField, key)
-	}
-	return context.WithValue(setOutgoing(ctx, md, header, key), decidedKey{}, &decided{method, key}), req, key, nil
-}
-
-// setOutgoing changes md, which is a copy of ctx's outgoing metadata or nil.
-func setOutgoing(ctx context.Context, md metadata.MD, name, value string) context.Context {
-	if md == nil {
-		md = metadata.MD{}
-	}
-	md[name] = []string{value}
-	return metadata.NewOutgoingContext(ctx, md)
-}
-
-// withField returns a shallow copy of req with a string field set.
-func withField(req any, number protoreflect.FieldNumber, value string) any {
-	m, ok := asMessage(req)
-	if !ok {
-		return req
-	}
-	from := m.ProtoReflect()
-	to := from.New()
-	for fd, v := range from.Range {
-		to.Set(fd, v)
-	}
-	to.SetUnknown(from.GetUnknown())
-	to.Set(to.Descriptor().Fields().ByNumber(number), protoreflect.ValueOfString(value))
-	return asGoValue(to.Interface())
 }

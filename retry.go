@@ -40,19 +40,19 @@ func RetryClientInterceptor(opts ...retry.CallOption) grpc.UnaryClientIntercepto
 	}, opts...)...)
 
 	return func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-		ctx, req, key, err := c.addKey(ctx, method, req)
+		out, err := c.addKey(outgoing{ctx: ctx, method: method, req: req, opts: opts})
 		if err != nil {
 			return err
 		}
-		if key == "" {
-			return invoker(ctx, method, req, reply, cc, opts...)
+		if out.key == "" {
+			return invoker(out.ctx, method, req, reply, cc, opts...)
 		}
-		a := &attempts{call: ctx, invoker: invoker}
-		err = retrying(context.WithValue(ctx, attemptsKey{}, a), method, req, reply, cc, a.invoke, opts...)
+		a := &attempts{call: out.ctx, invoker: invoker}
+		err = retrying(context.WithValue(out.ctx, attemptsKey{}, a), method, out.req, reply, cc, a.invoke, out.opts...)
 		if a.final != nil {
 			err = a.final
 		}
-		return withKey(err, key)
+		return withKey(err, out.key)
 	}
 }
 
