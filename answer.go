@@ -10,17 +10,22 @@ import (
 	"google.golang.org/protobuf/protoadapt"
 )
 
-var errNotKept = errors.New("the answer was over the size limit, or could not be marshalled")
+var errNotKept = errors.New("the answer was too large to store, or could not be marshalled")
 
 // encode makes the record of a handler's answer: st, or if that is nil, resp.
 // Where the answer cannot be stored, the record says that it is lost.
 func (ex *execution) encode(resp any, st *status.Status) []byte {
-	c := ex.call
 	data, err := ex.tryEncode(resp, st)
 	if err != nil {
-		c.report(Event{Decision: SaveFailed, Why: "the answer cannot be stored, so retries get RESULT_LOST", Err: err})
-		data, _ = encodeAnswer(c.g.keys, c.id, &answer{sum: c.sum, lost: true}, c.policy.maxAnswer) // tiny, so it cannot fail
+		return ex.call.lostAnswer(err)
 	}
+	return data
+}
+
+// lostAnswer reports cause, and returns the record that takes the answer's place.
+func (c *call) lostAnswer(cause error) []byte {
+	c.report(Event{Decision: SaveFailed, Why: "the answer cannot be stored, so retries get RESULT_LOST", Err: cause})
+	data, _ := encodeAnswer(c.g.keys, c.id, &answer{sum: c.sum, lost: true}, c.policy.maxAnswer) // tiny, so it cannot fail
 	return data
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	mathrand "math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/idempotency/idempotency/store"
@@ -24,6 +25,7 @@ type claim struct {
 	data     []byte
 	replaced store.Record // what was there before
 	commits  commits
+	renewals atomic.Int64 // that succeeded
 
 	mu        sync.Mutex
 	version   store.Version // the latest that this owner is known to have written
@@ -60,7 +62,14 @@ func (c *call) claim(prev store.Record, attempt int) (*claim, store.Record, erro
 	if prev.State == store.Absent {
 		cl.version = next.Version
 	}
-	rec, err := g.put(c.storeContext(), c.id, prev.Version, next)
+	ctx := c.storeContext()
+	if by := c.wait.lookBy; !by.IsZero() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, by)
+		defer cancel()
+		c.wait.lookBy = time.Time{}
+	}
+	rec, err := g.put(ctx, c.id, prev.Version, next)
 	if errors.Is(err, store.ErrNotWritten) || err == nil && !rec.Is(next) {
 		return nil, rec, err
 	}
@@ -145,8 +154,10 @@ func (cl *claim) write(ctx context.Context, next store.Record) (store.Record, er
 			return store.Record{}, err
 		}
 		written := rec.Is(next)
-		// A write of this owner's that seemed to fail may have landed.
-		ours := rec.State == store.Released || rec.State == store.Held && rec.Version.Owner == cl.owner
+		// A write of this owner's that seemed to fail may have landed. A free key
+		// will do too, except to put back a claim that has since been settled.
+		restoring := next.State == store.Held && next.Version.Owner != cl.owner
+		ours := rec.State == store.Released && !restoring || rec.State == store.Held && rec.Version.Owner == cl.owner
 
 		cl.mu.Lock()
 		// A renewal may meet the answer before the answer's own reply is back.

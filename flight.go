@@ -67,7 +67,10 @@ func (c *call) coalesce() (any, error) {
 // follow waits for f to end, or returns why this call cannot.
 func (c *call) follow(f *flight) (*refusal, error) {
 	// Until the store has spoken, this is a store call rather than a wait.
-	timer := time.NewTimer(c.g.storeTimeout)
+	if c.wait.lookBy.IsZero() {
+		c.wait.lookBy = time.Now().Add(c.g.storeTimeout)
+	}
+	timer := time.NewTimer(time.Until(c.wait.lookBy))
 	defer timer.Stop()
 	for {
 		running, changed := c.g.flights.watch(f)
@@ -76,6 +79,7 @@ func (c *call) follow(f *flight) (*refusal, error) {
 		}
 		giveUp, cause := storeUnavailable, errSlowLeader
 		if running {
+			c.wait.lookBy = time.Time{}
 			timer.Reset(c.waitLeft())
 			giveUp, cause = inProgress, nil
 		}

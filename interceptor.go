@@ -67,6 +67,9 @@ func (g *Guard) intercept(ctx context.Context, req any, info *grpc.UnaryServerIn
 
 // decide takes a key from whatever state it is in to an answer for this call.
 func (c *call) decide() (any, error) {
+	if unsaved := c.g.backlog.answer(c.id); unsaved != nil {
+		return c.replay(unsaved)
+	}
 	// The first claim is also the first look at the record.
 	owned, rec, err := c.claim(store.Record{}, 1)
 	for owned == nil {

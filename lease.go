@@ -54,6 +54,7 @@ func (cl *claim) renew() {
 		// The other owner may yet give the key back.
 		cl.reschedule(sent.Add(lease/3), sent)
 	default:
+		cl.renewals.Add(1)
 		cl.reschedule(sent.Add(lease/3), sent.Add(lease))
 	}
 }

@@ -17,6 +17,9 @@ const (
 // wait is a duplicate's time spent waiting for another attempt.
 type wait struct {
 	since, until time.Time // zero unless it is waiting
+	// lookBy ends the call's first look at the store, if that began behind
+	// another call.
+	lookBy time.Time
 	// tooEarly is the claim of which the reconciler has said "nothing happened"
 	// before that could be believed.
 	tooEarly store.Version
