@@ -185,7 +185,7 @@ func TestKeyHeaderCanBeRenamed(t *testing.T) {
 	simulate(t, func(t *testing.T, r *rig) {
 		opts := options{idempotency.WithKeyHeader("X-Request-Key"), idempotency.WithRequiredKey()}
 		a := r.replica(opts...)
-		wantText(t, a.charge("k").wantRefusal(idempotency.ReasonKeyRequired).err, "x-request-key")
+		wantText(t, a.charge().wantRefusal(idempotency.ReasonKeyRequired).err, "x-request-key")
 
 		c := a.client(idempotency.UnaryClientInterceptor(opts...), idempotency.RetryClientInterceptor())
 		call := r.hold(func() result { return c.chargeIn(idempotency.ContextWithKey(t.Context(), "k")) })

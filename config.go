@@ -77,7 +77,8 @@ func guardOption(name string, err error, set func(*config)) Option {
 var headerName = regexp.MustCompile(`^[a-z0-9_.-]+$`)
 
 // WithKeyHeader names the metadata that carries the key, in any letter case.
-// It is guard-wide, and the default is [KeyHeader].
+// It is guard-wide. The default is [KeyHeader], which a server also reads when
+// a call has nothing under name.
 func WithKeyHeader(name string) Option {
 	name = strings.ToLower(strings.TrimSpace(name))
 	var err error

@@ -6,7 +6,6 @@ import (
 	"fmt"
 
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency/internal/fingerprint"
@@ -55,7 +54,7 @@ func (g *Guard) keyOf(ctx context.Context, p *policy, req any) (string, error) {
 			return key, nil
 		}
 	}
-	values := metadata.ValueFromIncomingContext(ctx, g.keyHeader)
+	values := g.sentKeys(ctx)
 	if field := p.keyInField(req); field != "" {
 		values = append(values, field)
 	}

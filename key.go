@@ -5,6 +5,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/google/uuid"
@@ -29,6 +30,9 @@ const (
 // 255 characters is replaced by its hash. With no text at all the key is empty,
 // which is refused.
 func Key(parts ...string) string {
+	if !slices.ContainsFunc(parts, func(part string) bool { return part != "" }) {
+		return ""
+	}
 	var b []byte
 	for i, part := range parts {
 		if i > 0 {

@@ -26,20 +26,32 @@ var (
 	noRetryTrailer = metadata.Pairs(pushbackTrailer, "-1")
 )
 
+// sentKeys returns the keys in a call's metadata. Under another name the usual
+// one still counts, so that a client that was not told stays protected.
+func (c *config) sentKeys(ctx context.Context) []string {
+	values := metadata.ValueFromIncomingContext(ctx, c.keyHeader)
+	if len(values) == 0 && c.keyHeader != KeyHeader {
+		return metadata.ValueFromIncomingContext(ctx, KeyHeader)
+	}
+	return values
+}
+
 // withoutKey takes out of ctx what must not travel on if the handler forwards
 // its metadata: the key, and the retry counter, which would make the handler's
 // own client think that it had been placed inside a retry interceptor.
 func withoutKey(ctx context.Context, keyHeader string) context.Context {
-	if md, ok := metadata.FromIncomingContext(ctx); ok {
+	strip := func(md metadata.MD) metadata.MD {
 		delete(md, keyHeader)
+		delete(md, KeyHeader)
 		delete(md, retry.AttemptMetadataKey)
-		ctx = metadata.NewIncomingContext(ctx, md)
+		return md
+	}
+	if md, ok := metadata.FromIncomingContext(ctx); ok {
+		ctx = metadata.NewIncomingContext(ctx, strip(md))
 	}
 	// An outer interceptor may have done the forwarding already.
 	if md, ok := metadata.FromOutgoingContext(ctx); ok {
-		delete(md, keyHeader)
-		delete(md, retry.AttemptMetadataKey)
-		ctx = metadata.NewOutgoingContext(ctx, md)
+		ctx = metadata.NewOutgoingContext(ctx, strip(md))
 	}
 	return ctx
 }

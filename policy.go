@@ -4,8 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"regexp"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -119,7 +117,7 @@ func (p *policy) bind(input protoreflect.MessageDescriptor, req any) error {
 	if p.keyFieldName == "" {
 		return nil
 	}
-	if fd := fingerprint.Field(input, p.keyFieldName); fd != nil && fd.Kind() == protoreflect.StringKind && !fd.IsList() {
+	if fd := stringField(input, p.keyFieldName); fd != nil {
 		// The field may spell one key in several ways, or leave it to metadata.
 		p.keyField, p.ignore[fd.Number()] = fd.Number(), nil
 	} else if p.keyFieldMustExist {
@@ -128,56 +126,11 @@ func (p *policy) bind(input protoreflect.MessageDescriptor, req any) error {
 	return nil
 }
 
-var methodName = regexp.MustCompile(`^/[^/*\s]+/([^/*\s]+|\*)$`)
-
-// checkNames checks each name given to ForMethod against the services that are
-// linked into the program. Any other service may be hand-written or dynamic.
-func (c *config) checkNames() error {
-	for _, name := range slices.Sorted(maps.Keys(c.named)) {
-		if err := c.checkName(name); err != nil {
-			return fmt.Errorf("ForMethod(%q): %w", name, err)
-		}
+func stringField(md protoreflect.MessageDescriptor, name string) protoreflect.FieldDescriptor {
+	if fd := fingerprint.Field(md, name); fd != nil && fd.Kind() == protoreflect.StringKind && !fd.IsList() {
+		return fd
 	}
 	return nil
-}
-
-func (c *config) checkName(name string) error {
-	if !methodName.MatchString(name) {
-		return errors.New(`the name is not of the form "/pkg.Service/Method" or "/pkg.Service/*"`)
-	}
-	if err := checkPolicyOptions(c.named[name]); err != nil {
-		return err
-	}
-	service, method := splitMethod(name)
-	sd := findService(service)
-	switch {
-	case sd == nil:
-		return nil
-	case method == "*":
-		var errs []error
-		for i := range sd.Methods().Len() {
-			if md := sd.Methods().Get(i); !isStreaming(md) {
-				errs = append(errs, c.checkMethod(md))
-			}
-		}
-		return errors.Join(errs...)
-	case sd.Methods().ByName(method) == nil:
-		return fmt.Errorf("%s has no method %s", service, method)
-	default:
-		return c.checkMethod(sd.Methods().ByName(method))
-	}
-}
-
-func (c *config) checkMethod(md protoreflect.MethodDescriptor) error {
-	p := c.resolve(fullMethodName(md), nil)
-	switch {
-	case p.off || p.err != nil:
-		return p.err
-	case isStreaming(md):
-		return errStreaming
-	default:
-		return errors.Join(checkRequestFunc(p.keyFunc, md), checkRequestFunc(p.reconcile, md))
-	}
 }
 
 // maxCachedPolicies bounds the cache in a proxy, whose callers choose the names.

@@ -192,6 +192,8 @@ func TestNewNamesWhatIsWrong(t *testing.T) {
 		`has no field "sent"`:            {in(chargeMethod, idempotency.WithIgnoredFields("nested.sent"))},
 		`no string field "amount"`:       {in(chargeMethod, idempotency.WithKeyField("amount"))},
 		"/*\"): WithKeyFunc":             {in(bankService, keyFunc)},
+		`string field "request-id"`:      {in(bankService, idempotency.WithKeyField("request-id"))},
+		`string field "amount_due"`:      {idempotency.WithKeyField("amount_due")},
 		"WithKeyFunc: the function":      {in(chargeMethod, keyFunc)},
 		"WithReconcile: the function":    {in(chargeMethod, reconcile)},
 	}

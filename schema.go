@@ -3,7 +3,6 @@ package idempotency
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -75,19 +74,30 @@ func checkRequestFunc[T any](f *requestFunc[T], md protoreflect.MethodDescriptor
 // checkSchemas finds a bad policy option in any service that is linked in.
 func (c *config) checkSchemas() error {
 	var errs []error
-	// The registry is locked while it is ranged over, so look-ups come after.
-	for _, file := range slices.Collect(protoregistry.GlobalFiles.RangeFiles) {
-		for i := range file.Services().Len() {
-			sd := file.Services().Get(i)
-			for j := range sd.Methods().Len() {
-				md := sd.Methods().Get(j)
-				if opts, err := schemaOptions(md); opts != nil || err != nil {
-					errs = append(errs, c.resolve(fullMethodName(md), nil).err)
-				}
-			}
+	for _, md := range linkedMethods() {
+		if opts, err := schemaOptions(md); opts != nil || err != nil {
+			errs = append(errs, c.resolve(fullMethodName(md), nil).err)
 		}
 	}
 	return errors.Join(errs...)
+}
+
+func linkedMethods() []protoreflect.MethodDescriptor {
+	var all []protoreflect.MethodDescriptor
+	for file := range protoregistry.GlobalFiles.RangeFiles {
+		for i := range file.Services().Len() {
+			all = append(all, methodsOf(file.Services().Get(i))...)
+		}
+	}
+	return all
+}
+
+func methodsOf(sd protoreflect.ServiceDescriptor) []protoreflect.MethodDescriptor {
+	all := make([]protoreflect.MethodDescriptor, sd.Methods().Len())
+	for i := range all {
+		all[i] = sd.Methods().Get(i)
+	}
+	return all
 }
 
 // schemaOptions returns the method's policy option as Go options, or nil if it

@@ -137,7 +137,8 @@ func TestLegacyClientFillsItsKeyField(t *testing.T) {
 		field, req := idempotency.WithKeyField("account"), &legacyMessage{Amount: 100}
 		r.attempts(1)
 		r.servePay(nil, func() any { return &testpb.Request{} }, func(text string) any { return &testpb.Response{Receipt: text} })
-		c := r.replica(field, idempotency.WithKeyHeader("unused")).client(idempotency.UnaryClientInterceptor(idempotency.WithKeyField("text")), stockRetry())
+		c := r.replica(field).client(idempotency.UnaryClientInterceptor(idempotency.WithKeyHeader("unread"),
+			idempotency.ForMethod(payMethod, idempotency.WithKeyField("text"))), stockRetry())
 		c.call(payMethod, req).wantReplay(1)
 		wantEqual(t, "the caller's field", req.Text, "")
 	})

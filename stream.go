@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/metadata"
 )
 
 // StreamServerInterceptor returns an interceptor that refuses a streaming call
@@ -15,7 +14,7 @@ import (
 func (g *Guard) StreamServerInterceptor() grpc.StreamServerInterceptor {
 	return func(srv any, ss grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 		ctx := ss.Context()
-		if len(metadata.ValueFromIncomingContext(ctx, g.keyHeader)) == 0 ||
+		if len(g.sentKeys(ctx)) == 0 ||
 			strings.HasPrefix(info.FullMethod, "/grpc.reflection.") ||
 			strings.HasPrefix(info.FullMethod, healthService) ||
 			g.resolve(info.FullMethod, nil).off {
