@@ -42,12 +42,18 @@ func Example_server() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer guard.Close(ctx) // after srv.GracefulStop()
 	srv := grpc.NewServer(
 		grpc.ChainUnaryInterceptor(authenticate, guard.UnaryServerInterceptor()),
 		grpc.ChainStreamInterceptor(guard.StreamServerInterceptor()))
 
+	shutdownCtx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	defer cancel()
+	// At shutdown:
 	srv.GracefulStop()
+	err = guard.Close(shutdownCtx) // waits for pending saves until shutdownCtx ends
+	if err != nil {
+		log.Print(err)
+	}
 }
 
 func Example_client() {
