@@ -49,7 +49,8 @@ type keyedError struct {
 }
 
 func withKey(err error, key string) error {
-	if err == nil || key == "" {
+	// An error that comes straight from a later interceptor has the key that was sent.
+	if _, keyed := err.(keyedError); keyed || err == nil || key == "" { //nolint:errorlint // Deeper ones are other calls'.
 		return err
 	}
 	return keyedError{marked{err}, key}

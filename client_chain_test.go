@@ -95,3 +95,33 @@ func TestCallInsideAnInterceptorHasItsOwnKey(t *testing.T) {
 		r.wantRuns(3)
 	})
 }
+
+func TestCallInsideARetriedInterceptorIsNotRepeated(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		reserving := func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			if method != chargeMethod {
+				return invoker(ctx, method, req, reply, cc, opts...)
+			}
+			if err := cc.Invoke(ctx, refundMethod, usualRequest(), &testpb.Response{}); err != nil {
+				return err
+			}
+			return status.Error(codes.Unavailable, "connection reset")
+		}
+		res := r.replica().client(idempotency.RetryClientInterceptor(), reserving).charge()
+		wantText(t, res.wantCode(codes.FailedPrecondition).err, "inside a retry")
+		r.wantRuns(1)
+	})
+}
+
+func TestErrorHasTheKeyThatWasSent(t *testing.T) {
+	simulate(t, func(t *testing.T, r *rig) {
+		naming := func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			return invoker(idempotency.ContextWithKey(ctx, "own"), method, req, reply, cc, opts...)
+		}
+		r.script(failWith(status.Error(codes.NotFound, "no such card")))
+		a := r.replica()
+		key, _ := idempotency.KeyFromError(a.client(idempotency.UnaryClientInterceptor(), naming, idempotency.RetryClientInterceptor()).charge().err)
+		wantEqual(t, "the key", key, "own")
+		a.inspect("own", idempotency.StateDone)
+	})
+}

@@ -2,6 +2,7 @@ package idempotency_test
 
 import (
 	"context"
+	"crypto/rand"
 	"log"
 	"os"
 	"regexp"
@@ -13,7 +14,9 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency"
 	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
@@ -69,7 +72,7 @@ func Example_client() {
 }
 
 // The ledger row and the answer commit together, so the charge happens exactly
-// once whenever the server crashes, and calls go on while Redis is down.
+// once, even if the server crashes, and calls go on while Redis is down.
 func ExampleComplete() {
 	var (
 		ctx  context.Context
@@ -89,19 +92,22 @@ func ExampleComplete() {
 		log.Fatal(err)
 	}
 	defer guard.Close(ctx)
-	var resp *pb.ChargeResponse
 
-	// In the handler:
-	err = pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, "INSERT INTO ledger VALUES ($1, $2)", resp.ReceiptId, resp.AmountCents); err != nil {
-			return err
+	charge := func(ctx context.Context, req *pb.ChargeRequest) (resp *pb.ChargeResponse, err error) {
+		resp = &pb.ChargeResponse{ReceiptId: rand.Text(), AmountCents: req.AmountCents}
+		// In the handler:
+		err = pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
+			if _, err := tx.Exec(ctx, "INSERT INTO ledger VALUES ($1, $2)", resp.ReceiptId, resp.AmountCents); err != nil {
+				return err
+			}
+			return idempotency.Complete(ctx, pg.InTx(tx), resp)
+		})
+		if err != nil { // a retry gets the committed answer, or else runs again
+			return nil, status.Error(codes.Unavailable, "the ledger is unavailable")
 		}
-		return idempotency.Complete(ctx, pg.InTx(tx), resp)
-	})
-
-	if err != nil {
-		log.Print(err)
+		return resp, nil
 	}
+	_ = charge
 }
 
 func TestREADMECodeIsCompiled(t *testing.T) {

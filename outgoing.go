@@ -72,8 +72,16 @@ func (c *client) addKey(out outgoing) (outgoing, error) {
 		if c.hasOptions {
 			return misuse("a UnaryClientInterceptor with options must come before this package's other interceptors")
 		}
-		out.key = earlier.key
-		return out, nil
+		k := *earlier
+		if k.key == "" {
+			return out, nil
+		}
+		// An interceptor in between may have changed or dropped the key.
+		md, _ := metadata.FromOutgoingContext(out.ctx)
+		if sent := md[k.header]; len(sent) > 0 {
+			k.key = sent[len(sent)-1]
+		}
+		return out.with(&k, md), nil
 	}
 	if c.err != nil {
 		return misuse("bad client option: %v", c.err)
@@ -96,9 +104,8 @@ func (c *client) addKey(out outgoing) (outgoing, error) {
 	}
 	if earlier != nil {
 		// An interceptor is making a call of its own inside another, whose key
-		// and retry counter are not this one's.
+		// is not this one's.
 		given = slices.DeleteFunc(given, func(key string) bool { return strings.TrimSpace(key) == earlier.key })
-		delete(md, retry.AttemptMetadataKey)
 	}
 	field := p.keyInField(out.req)
 	if field != "" {
@@ -113,17 +120,22 @@ func (c *client) addKey(out outgoing) (outgoing, error) {
 		k.key = strings.TrimSpace(given[len(given)-1])
 	case len(md[retry.AttemptMetadataKey]) > 0:
 		return misuse("this interceptor is inside a retry interceptor, so each attempt would get a new key; " +
-			"put it before the retry interceptor in the chain. The first attempt may have taken effect")
+			"put it before the retry interceptor in the chain, or use ContextWithKey. The first attempt may have taken effect")
 	default:
 		k.key = uuid.NewString()
 	}
 	if p.keyField != 0 && field == "" {
 		out.req = withField(out.req, p.keyField, k.key)
 	}
+	return out.with(k, md), nil
+}
+
+// with returns the call carrying k. md is a copy of its metadata, or nil.
+func (out outgoing) with(k *chosen, md metadata.MD) outgoing {
 	out.ctx, out.key = context.WithValue(setOutgoing(out.ctx, md, k.header, k.key), chosenKey{}, k), k.key
 	// First, so that the caller's own per-call credentials win.
 	out.opts = slices.Concat([]grpc.CallOption{grpc.PerRPCCredentials(k)}, out.opts)
-	return out, nil
+	return out
 }
 
 // setOutgoing changes md, which is a copy of ctx's outgoing metadata or nil.

@@ -17,6 +17,8 @@ const (
 // wait is a duplicate's time spent waiting for another attempt.
 type wait struct {
 	since, until time.Time // zero unless it is waiting
+	// ran is time spent in the call's own handler, which is not part of the wait.
+	ran time.Duration
 	// lookBy ends the call's first look at the store, if that began behind
 	// another call.
 	lookBy time.Time
@@ -29,7 +31,7 @@ type wait struct {
 func (c *call) waitLeft() time.Duration {
 	w := &c.wait
 	if w.since.IsZero() {
-		w.since, w.until = time.Now(), c.start.Add(c.policy.wait)
+		w.since, w.until = time.Now(), c.start.Add(w.ran+c.policy.wait)
 		if deadline, ok := c.ctx.Deadline(); ok {
 			// The refusal needs time to reach the caller.
 			margin := min(deadline.Sub(c.start)/5, 100*time.Millisecond)
@@ -72,6 +74,7 @@ func (c *call) pause() bool {
 // again; but if the key is given back, the answer is saved after all.
 func (ex *execution) awaitOtherOwner(rec store.Record, resp any, end ending, own store.Record) (any, error) {
 	c := ex.call
+	c.wait.ran = time.Since(ex.started)
 	var err error
 	for rec.Lease > 0 && c.pause() {
 		if rec, err = ex.claim.write(c.g.timeouts.detached(c.ctx), own); rec.Is(own) {

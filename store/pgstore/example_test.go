@@ -41,7 +41,7 @@ func Example() {
 }
 
 // Under idempotency.WithRerun, this handler's ledger row is written exactly
-// once, whenever the server crashes.
+// once, even if the server crashes.
 func ExampleStore_InTx() {
 	var (
 		pool *pgxpool.Pool

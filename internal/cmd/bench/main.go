@@ -24,7 +24,7 @@ func main() {
 func run() error {
 	b := &bench{out: os.Stdout}
 	flag.IntVar(&b.rounds, "rounds", 5, "rounds for each figure")
-	flag.DurationVar(&b.span, "time", 500*time.Millisecond, "length of a round")
+	flag.DurationVar(&b.span, "time", 300*time.Millisecond, "length of a round")
 	only := flag.String("only", "", "measure only the rows whose \"table/row\" matches this regular expression")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this file, and leave the baseline out")
 	flag.Parse()

@@ -19,7 +19,7 @@ func (b *bench) stores() {
 	usual := load{callers: usualCallers}
 	b.rates("memstore", b.inMemory, usual)
 	b.rates("Redis Cluster", b.onCluster, usual)
-	b.rates("Redis Cluster, 1 caller", b.onCluster, load{callers: 1})
+	b.rates("Redis Cluster, 1 calling", b.onCluster, load{callers: 1})
 	for _, n := range []int{1, 8, 64, 1024} {
 		b.rates(fmt.Sprintf("Redis 1 ms away, %d calling", n), b.onDistantRedis, load{callers: n})
 	}
