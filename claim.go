@@ -52,16 +52,12 @@ func (c *call) claim(prev store.Record, attempt int) (*claim, store.Record, erro
 	}
 
 	sent := time.Now()
-	cl := &claim{call: c, attempt: attempt, started: sent, replaced: prev, version: prev.Version}
-	_, _ = rand.Read(cl.owner[:]) // never fails
-	cl.data = encodeClaim(c.id, &claimInfo{
+	var owner store.Token
+	_, _ = rand.Read(owner[:]) // never fails
+	next := p.held(owner, p.lease, encodeClaim(c.id, &claimInfo{
 		sum: c.sum, attempt: attempt, started: sent, lease: p.lease, ttl: p.ttl,
 		scope: c.scope, method: c.info.FullMethod, key: c.key, host: g.host,
-	})
-	next := cl.held(p.lease)
-	if prev.State == store.Absent {
-		cl.version = next.Version
-	}
+	}))
 	ctx := c.storeContext()
 	if by := c.wait.lookBy; !by.IsZero() {
 		var cancel context.CancelFunc
@@ -74,8 +70,11 @@ func (c *call) claim(prev store.Record, attempt int) (*claim, store.Record, erro
 		return nil, rec, err
 	}
 
+	cl := &claim{call: c, owner: owner, attempt: attempt, started: sent, data: next.Data, replaced: prev, version: next.Version}
+	if err != nil && prev.State != store.Absent {
+		cl.version = prev.Version // undoing that first shuts a late claim out
+	}
 	if err == nil {
-		cl.version = next.Version
 		// The process may have stood still, for long enough to lose the key.
 		if time.Since(sent) > p.lease/2 {
 			sent = time.Now()
@@ -105,13 +104,14 @@ func newVersion(owner store.Token) store.Version {
 	return store.Version{Owner: owner, Rev: mathrand.Uint64()}
 }
 
-// held is this claim with lease left. The record outlasts the lease by the TTL,
-// so that a crash never makes the key look new.
+// held is a claim with lease left. The record outlasts the lease by the TTL, so
+// that a crash never makes the key look new.
+func (p *policy) held(owner store.Token, lease time.Duration, data []byte) store.Record {
+	return store.Record{State: store.Held, Version: newVersion(owner), Lease: lease, TTL: lease + p.ttl, Data: data}
+}
+
 func (cl *claim) held(lease time.Duration) store.Record {
-	return store.Record{
-		State: store.Held, Version: newVersion(cl.owner), Data: cl.data,
-		Lease: lease, TTL: lease + cl.call.policy.ttl,
-	}
+	return cl.call.policy.held(cl.owner, lease, cl.data)
 }
 
 // abandoned is this claim with its outcome unknown.

@@ -21,9 +21,11 @@ import (
 const Large = 64 << 10
 
 const (
-	maxOps   = 256
-	maxBytes = 256 << 10
-	maxQueue = 1 << 16
+	maxOps = 256
+	// worthSending is the size from which a round trip costs each member little.
+	worthSending = 32
+	maxBytes     = 256 << 10
+	maxQueue     = 1 << 16
 	// patience bounds a batch that has a member with no deadline.
 	patience = time.Minute
 )
@@ -188,10 +190,15 @@ func (b *Batcher[Op]) drain() {
 
 // next takes the oldest batch, or gives up a place in flight if there is none.
 func (b *Batcher[Op]) next() *group[Op] {
-	// Callers who are ready to run get to join first.
-	runtime.Gosched()
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	// Callers who are ready to run get to join a small batch first.
+	for before := -1; before < b.queued && b.queued < worthSending; {
+		before = b.queued
+		b.mu.Unlock()
+		runtime.Gosched()
+		b.mu.Lock()
+	}
 	if len(b.queue) == 0 {
 		b.inFlight--
 		return nil
