@@ -50,25 +50,18 @@ func serverFaults(f *fleet) []fault {
 func wireFaults(proxies []*servers.Proxy) []fault {
 	return []fault{
 		{rowRequestDropped, func(ctx context.Context, rng *rand.Rand) error {
-			return sprung(ctx, pick(rng, proxies).DropNextRequest(""))
+			p := pick(rng, proxies)
+			return spring(ctx, func() *servers.Fault { return p.DropNextRequest("") })
 		}},
 		{rowReplyLost, func(ctx context.Context, rng *rand.Rand) error {
-			// This trap is spent without firing if another fault takes the reply
-			// first, so it may have to be set again.
 			p := pick(rng, proxies)
-			for {
-				select {
-				case <-p.LoseNextReply("").Fired():
-					return nil
-				case <-time.After(lease):
-				case <-ctx.Done():
-					return context.Cause(ctx)
-				}
-			}
+			return spring(ctx, func() *servers.Fault { return p.LoseNextReply("") })
 		}},
 		{rowRequestLate, func(ctx context.Context, rng *rand.Rand) error {
-			held := pick(rng, proxies).HoldNextRequest("")
-			if err := errors.Join(sprung(ctx, held.Fault), outage(ctx, rng)); err != nil {
+			p := pick(rng, proxies)
+			var held servers.HeldRequest
+			hold := func() *servers.Fault { held = p.HoldNextRequest(""); return held.Fault }
+			if err := errors.Join(spring(ctx, hold), outage(ctx, rng)); err != nil {
 				return err
 			}
 			// Another fault may have taken its connection, or frozen its server.
@@ -84,12 +77,17 @@ func wireFaults(proxies []*servers.Proxy) []fault {
 	}
 }
 
-func sprung(ctx context.Context, trap *servers.Fault) error {
-	select {
-	case <-trap.Fired():
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
+// spring sets a trap until one fires. A trap is spent without firing if another
+// fault closes the connection of the request that it caught.
+func spring(ctx context.Context, set func() *servers.Fault) error {
+	for {
+		select {
+		case <-set().Fired():
+			return nil
+		case <-time.After(4 * lease):
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
 	}
 }
 
