@@ -44,10 +44,7 @@ func (c *config) sentKeys(ctx context.Context) []string {
 
 // withoutKey makes it safe for a handler to forward its metadata.
 func withoutKey(ctx context.Context, keyHeader string) context.Context {
-	if md, ok := metadata.FromIncomingContext(ctx); ok {
-		ctx = metadata.NewIncomingContext(ctx, wire.Strip(md, keyHeader))
-	}
-	return withoutOutgoingKey(ctx, keyHeader)
+	return withoutOutgoingKey(wire.StripIncoming(ctx, keyHeader), keyHeader)
 }
 
 // withoutOutgoingKey allows for an outer interceptor that has done the forwarding already.
