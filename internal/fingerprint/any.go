@@ -9,7 +9,10 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 )
 
-const anyPrefix = "type.googleapis.com/"
+const (
+	anyPrefix = "type.googleapis.com/"
+	urlTag    = 1<<3 | byte(protowire.BytesType)
+)
 
 // repack is [walker.message] for an Any.
 func (w *walker) repack(b []byte, p *place, depth int) ([]byte, bool) {
@@ -27,7 +30,13 @@ func (w *walker) repack(b []byte, p *place, depth int) ([]byte, bool) {
 		at += size
 	}
 	held := w.held(url)
-	payload = w.payload(payload, held, p, depth+anyDepth)
+	packed := payload
+	payload = w.payload(packed, held, p, depth+anyDepth)
+	// The size shows that each of the two fields is there once, in its shortest form.
+	if held.usualURL && len(packed) > 0 && b[0] == urlTag && bytes.Equal(payload, packed) &&
+		len(b) == 2+protowire.SizeBytes(len(url))+protowire.SizeBytes(len(packed)) {
+		return b, false
+	}
 
 	if room := len(b) + len(anyPrefix); cap(w.scratch) < room {
 		w.scratch = make([]byte, 0, room)
@@ -51,6 +60,7 @@ func (w *walker) repack(b []byte, p *place, depth int) ([]byte, bool) {
 // heldType is what an Any's URL names. The last two are nil if this build lacks it.
 type heldType struct {
 	url, name []byte
+	usualURL  bool
 	typ       protoreflect.MessageType
 	layout    *layout
 }
@@ -59,6 +69,7 @@ type heldType struct {
 func (w *walker) held(url []byte) heldType {
 	if !bytes.Equal(url, w.lastHeld.url) {
 		h := heldType{url: url, name: url[bytes.LastIndexByte(url, '/')+1:]}
+		h.usualURL = string(url[:len(url)-len(h.name)]) == anyPrefix
 		if mt, err := protoregistry.GlobalTypes.FindMessageByName(protoreflect.FullName(h.name)); err == nil {
 			h.typ = mt
 			h.layout, _ = layoutOf(mt.Descriptor())

@@ -63,6 +63,30 @@ func TestFieldsOfAnUnknownAnyMayComeInAnyOrder(t *testing.T) {
 	}
 }
 
+func TestEverySpellingOfAnAnyHasOneFingerprint(t *testing.T) {
+	const url, value = "\x0a\x1etype.googleapis.com/not.Linked", "\x12\x02\x08\x01"
+	sum := func(wire string) fingerprint.Digest {
+		return sumOf(&testpb.Request{Extra: spelled(wire)}).Sorted
+	}
+	for name, wire := range map[string]string{
+		"reversed":       value + url,
+		"padded length":  url + "\x12\x82\x00\x08\x01",
+		"repeated value": url + "\x12\x00" + value,
+		"other prefix":   "\x0a\x1etype.googleapis.org/not.Linked" + value,
+	} {
+		if sum(wire) != sum(url+value) {
+			t.Errorf("%s: the fingerprints differ", name)
+		}
+	}
+}
+
+// spelled returns an Any that is marshalled as wire.
+func spelled(wire string) *anypb.Any {
+	a := &anypb.Any{}
+	a.ProtoReflect().SetUnknown([]byte(wire))
+	return a
+}
+
 // A build cannot put in order what is inside a field that it lacks. The same
 // request then looks different to two builds, and its retry is refused.
 func TestLimitsErrTowardsADifference(t *testing.T) {
