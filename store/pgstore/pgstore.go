@@ -95,7 +95,10 @@ func (s *Store) Close() {
 }
 
 // statements is the SQL that a store sends, with its names filled in.
-type statements struct{ get, put, finish, create, replace, sweep, scan string }
+type statements struct {
+	get, put, sweep, scan   string
+	finish, create, replace txStatement
+}
 
 func newStatements(n names) statements {
 	insertAnswer := `INSERT INTO ` + n.object("") + ` AS r (id, expires_at, state, data)
@@ -104,14 +107,14 @@ func newStatements(n names) statements {
 	return statements{
 		get:    `SELECT * FROM ` + n.object("_get") + `($1, $2)`,
 		put:    `SELECT * FROM ` + n.object("_put") + `($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`,
-		finish: `SELECT ` + n.object("_finish") + `($1::uuid, $2::uuid, $3::bytea, $4::bigint)`,
-		create: insertAnswer + `DO NOTHING RETURNING true`,
+		finish: txStatement{sql: `SELECT true WHERE ` + n.object("_finish") + `($1::uuid, $2::uuid, $3::bytea, $4::bigint)`},
+		create: txStatement{insertAnswer + `DO NOTHING`, ` RETURNING true`},
 		// A claim that has expired still counts while its committed answer has not.
-		replace: insertAnswer + `DO UPDATE
+		replace: txStatement{insertAnswer + `DO UPDATE
 			SET owner = NULL, rev = NULL, lease_ends = NULL, expires_at = excluded.expires_at, state = 3, data = excluded.data
 			WHERE r.state = 2 OR clock_timestamp() >= coalesce(
-				(SELECT a.expires_at FROM ` + n.object("_answers") + ` a WHERE r.state = 1 AND a.id = r.id), r.expires_at)
-			RETURNING true`,
+				(SELECT a.expires_at FROM ` + n.object("_answers") + ` a WHERE r.state = 1 AND a.id = r.id), r.expires_at)`,
+			` RETURNING true`},
 		sweep: `SELECT * FROM ` + n.object("_sweep") + `($1, $2)`,
 		scan:  `SELECT * FROM ` + n.object("_scan") + `($1, $2, $3)`,
 	}

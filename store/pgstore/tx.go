@@ -21,7 +21,10 @@ import (
 // From Complete until the transaction ends, nobody can take the key over or
 // settle it. Its lease is still renewed, and other keys are not held up.
 func (s *Store) InTx(tx pgx.Tx) store.Tx {
-	return handlerTx{s, tx.QueryRow}
+	return handlerTx{s, func(ctx context.Context, st txStatement, args ...any) (bool, error) {
+		tag, err := tx.Exec(ctx, st.sql, args...)
+		return tag.RowsAffected() > 0, err
+	}}
 }
 
 // SQLTx is a database/sql transaction, such as *sql.Tx or *sqlx.Tx. Commit and
@@ -40,29 +43,36 @@ type SQLTx interface {
 // SERIALIZABLE snapshot was taken gives the driver's serialization failure,
 // without [store.ErrNotOwner].
 func (s *Store) InSQLTx(tx SQLTx) store.Tx {
-	return handlerTx{s, func(ctx context.Context, sql string, args ...any) pgx.Row {
-		return tx.QueryRowContext(ctx, sql, args...)
+	return handlerTx{s, func(ctx context.Context, st txStatement, args ...any) (saved bool, err error) {
+		if err = tx.QueryRowContext(ctx, st.sql+st.returning, args...).Scan(&saved); errors.Is(err, sql.ErrNoRows) {
+			return false, nil
+		}
+		return saved, err
 	}}
 }
+
+// txStatement affects one row if it has saved the answer, and otherwise none. With
+// returning after it, it also returns that row, as true, which takes a little longer.
+type txStatement struct{ sql, returning string }
 
 // handlerTx is a [store.CreatingTx]. Its arguments are strings, bytes and integers,
 // which every driver and query mode can send.
 type handlerTx struct {
-	store    *Store
-	queryRow func(ctx context.Context, sql string, args ...any) pgx.Row
+	store *Store
+	run   func(ctx context.Context, st txStatement, args ...any) (saved bool, err error)
 }
 
 func (tx handlerTx) Complete(ctx context.Context, id store.ID, owner store.Token, data []byte, ttl time.Duration) error {
 	tx.store.completed.add(id)
-	return saved(tx.queryRow(ctx, tx.store.sql.finish, asUUID(id).String(), asUUID(owner).String(), data, ttl.Milliseconds()))
+	return outcome(tx.run(ctx, tx.store.sql.finish, asUUID(id).String(), asUUID(owner).String(), data, ttl.Milliseconds()))
 }
 
 func (tx handlerTx) Create(ctx context.Context, id store.ID, data []byte, ttl time.Duration) error {
 	args := []any{asUUID(id).String(), data, ttl.Milliseconds()}
-	err := saved(tx.queryRow(ctx, tx.store.sql.create, args...))
+	err := outcome(tx.run(ctx, tx.store.sql.create, args...))
 	if errors.Is(err, errRefused) {
 		// A row is seldom in the way, and the statement that can replace one is slower to start.
-		err = saved(tx.queryRow(ctx, tx.store.sql.replace, args...))
+		err = outcome(tx.run(ctx, tx.store.sql.replace, args...))
 	}
 	return err
 }
@@ -70,15 +80,13 @@ func (tx handlerTx) Create(ctx context.Context, id store.ID, data []byte, ttl ti
 // errRefused, unlike other errors, leaves the transaction usable.
 var errRefused = fmt.Errorf("pgstore: complete: %w", store.ErrNotOwner)
 
-// saved reads a row that says whether the answer was saved. No row says that it was not.
-func saved(row pgx.Row) error {
-	var ok bool
-	switch err := row.Scan(&ok); {
+func outcome(saved bool, err error) error {
+	switch {
 	case changedSinceSnapshot(err):
 		return fmt.Errorf("pgstore: complete: %w: %w", store.ErrNotOwner, err)
-	case err != nil && !errors.Is(err, sql.ErrNoRows):
+	case err != nil:
 		return fmt.Errorf("pgstore: complete: %w", err)
-	case !ok:
+	case !saved:
 		return errRefused
 	}
 	return nil
