@@ -1,7 +1,7 @@
 // Package batch lets concurrent store calls share a round trip.
 //
-// There is no timer. While there is room in flight for every caller, each goes
-// out at once; otherwise those who wait leave together as soon as there is room.
+// There is no timer. A few callers each go out at once; otherwise those who wait
+// leave together as soon as there is room in flight.
 // Renewals and saves leave before claims and reads: see [ForPut].
 package batch
 
@@ -24,6 +24,10 @@ import (
 const Large = 64 << 10
 
 const (
+	// Up to few callers each go out at once. Enough to fill a batch get no more than
+	// few in flight, since more would only be smaller. A number in between gets all
+	// that the line allows, which matters when the store is far away.
+	few    = 4
 	maxOps = 256
 	// worthSending is the size from which a round trip costs each member little.
 	worthSending = 32
@@ -87,7 +91,7 @@ func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
 		q = &b.urgent
 	}
 	b.mu.Lock()
-	if callers <= int64(b.cfg.InFlight) && b.inFlight < b.cfg.InFlight && b.queued() == 0 {
+	if callers <= int64(min(b.cfg.InFlight, few)) && b.inFlight < b.cfg.InFlight && b.queued() == 0 {
 		b.inFlight++
 		b.mu.Unlock()
 		defer b.passOn()
@@ -98,7 +102,7 @@ func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
 		return notSent(errQueueFull)
 	}
 	g, place := q.push(op, size, deadlineOf(ctx))
-	if place == 0 && b.inFlight < b.cfg.InFlight {
+	if place == 0 && b.inFlight < b.cfg.InFlight && (b.inFlight < few || callers < worthSending) {
 		b.inFlight++
 		go b.drain()
 	}

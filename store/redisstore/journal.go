@@ -59,21 +59,21 @@ func newJournal(limit int) *journal {
 	}
 }
 
-// add notes a write that Redis has taken, and that was sent no earlier than sent.
+// add notes a write that Redis has taken, and that was sent no earlier than sent
+// after origin.
 //
 // It leaves out a release. If that is lost and its claim is not, the key becomes
 // unknown, which is safe.
-func (j *journal) add(id store.ID, w write, sent time.Time) {
+func (j *journal) add(id store.ID, w *write, sent time.Duration) {
 	if j.claimLimit == 0 {
 		return
 	}
-	since := sent.Sub(origin)
-	e := entry{id: id, expires: max(since+w.next.TTL, w.next.TTL), value: w.value} // in case the sum overflows
+	e := entry{id: id, expires: max(sent+w.next.TTL, w.next.TTL), value: w.value} // in case the sum overflows
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	switch w.next.State {
 	case store.Held:
-		if purpose.Of(w.old, w.next) == purpose.Renew && w.next.Lease > 0 && !j.claim(id).ownedBy(w.old.Owner) {
+		if w.purpose() == purpose.Renew && w.next.Lease > 0 && !j.claim(id).ownedBy(w.old.Owner) {
 			return // A release or an answer has overtaken this renewal.
 		}
 		j.removeClaim(id)
@@ -85,7 +85,7 @@ func (j *journal) add(id store.ID, w write, sent time.Time) {
 	case store.Done:
 		j.removeClaim(id)
 		e.created = w.old == store.Version{}
-		j.addAnswer(e, since)
+		j.addAnswer(e, sent)
 	}
 }
 

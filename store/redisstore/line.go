@@ -5,6 +5,7 @@ import (
 	"context"
 	_ "embed"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -29,9 +30,9 @@ var (
 	sources  = map[string]string{swapHash: swapSource, readHash: readSource, beatHash: beatSource}
 )
 
-// inFlight batches keep both Redis and Go busy without splitting the load into
-// many small round trips.
-const inFlight = 3
+// inFlight is the most batches under way to one master. It leaves room in the
+// pool that go-redis has for pipelines, whose default is 10 connections.
+const inFlight = 8
 
 // line carries commands to Redis in shared pipelines.
 type line struct {
@@ -47,10 +48,11 @@ type line struct {
 	oneShard atomic.Bool
 }
 
-// op is a command, or, if cmd is nil, one key's share of the swap script.
+// op is a command, several swaps, or else one swap: a key's share of the swap script.
 type op struct {
-	key string
-	cmd redis.Cmder
+	key   string
+	cmd   redis.Cmder
+	swaps []op
 
 	head    []byte
 	value   payload
@@ -137,10 +139,16 @@ func (l *line) send(ctx context.Context, ops []*op) {
 	var swaps []*op
 	var asked *witness // One will do: a batch nearly always has one master and one epoch.
 	for _, o := range ops {
-		if o.cmd != nil {
+		switch {
+		case o.cmd != nil:
 			cmds = append(cmds, o.cmd)
-		} else {
+		case o.swaps == nil:
 			swaps = append(swaps, o)
+		default:
+			swaps = slices.Grow(swaps, len(o.swaps))
+			for i := range o.swaps {
+				swaps = append(swaps, &o.swaps[i])
+			}
 		}
 		asked = cmp.Or(asked, o.witness)
 	}

@@ -171,10 +171,10 @@ func (p *probe) tryCall(ctx context.Context) error {
 	claim := store.Record{State: store.Held, Version: store.Version{Owner: store.Token(p.ids[0])}, TTL: probeTimeout}
 	answer := store.Record{State: store.Done, TTL: probeTimeout, Data: []byte("probe")}
 	// A full server refuses the claim, and yet takes the answer.
-	if _, _, err := p.records.put(ctx, write{key: key, next: claim, value: encode(claim)}); err != nil && !hasPrefix(err, "OOM") {
+	if err := p.records.put(ctx, &write{key: key, next: claim, value: encode(claim)}); err != nil && !hasPrefix(err, "OOM") {
 		return fmt.Errorf("claim a key: %w", err)
 	}
-	if _, _, err := p.records.put(ctx, write{key: key, old: claim.Version, next: answer, value: encode(answer)}); err != nil {
+	if err := p.records.put(ctx, &write{key: key, old: claim.Version, next: answer, value: encode(answer)}); err != nil {
 		return fmt.Errorf("save an answer: %w", err)
 	}
 	switch found, err := p.records.read(ctx, key); {
@@ -197,7 +197,7 @@ func (p *probe) trySharing(ctx context.Context) error {
 	var saves, reads []*op
 	for _, id := range p.ids[1:] {
 		key := p.records.key(id)
-		saves = append(saves, swapOp(key, appendHead(nil, store.Version{}), identity, probeTimeout))
+		saves = append(saves, new(swapOp(key, appendHead(nil, store.Version{}), identity, probeTimeout)))
 		reads = append(reads, &op{cmd: readCommand(ctx, key, "none")})
 	}
 	l.oneShard.Store(true)

@@ -18,7 +18,7 @@ type records struct {
 	prefix string
 }
 
-// write is the arguments of a Put.
+// write is the arguments of a Put, and its result.
 type write struct {
 	key   string
 	old   store.Version
@@ -26,72 +26,85 @@ type write struct {
 	value []byte // next, encoded
 	// witness, if set, is asked in the same round trip.
 	witness *witness
+
+	found     store.Record // what is there afterwards
+	written   bool         // that is next
+	witnessed bool         // the witness saw its epoch right after the write
 }
+
+func (w *write) purpose() purpose.Purpose { return purpose.Of(w.old, w.next) }
 
 func (rs *records) key(id store.ID) string { return keyOf(rs.prefix, id) }
 
-// put returns the record that is there afterwards, and whether the write's
-// witness saw its epoch right after the write.
-func (rs *records) put(ctx context.Context, w write) (r store.Record, witnessed bool, err error) {
+func (rs *records) put(ctx context.Context, w *write) error {
 	// A write that is refused looks at what refused it, which can have expired
 	// in between.
-	for r.State == store.Absent && err == nil {
-		var o *op
-		if purpose.Of(w.old, w.next) == purpose.Claim {
-			o = &op{key: w.key, value: payload{bytes: w.value}}
-			o.cmd = redis.NewStringCmd(ctx, "set", w.key, &o.value, "nx", "get", "px", w.next.TTL.Milliseconds())
-		} else {
-			o = swapOp(w.key, appendHead(make([]byte, 0, headLen), w.old), w.value, w.next.TTL)
-		}
-		o.witness = w.witness
+	for {
+		o := w.op(ctx)
 		if err := rs.line.do(ctx, o, len(w.value)); err != nil {
-			return store.Record{}, false, err
+			return err
 		}
-		r, err = rs.outcome(ctx, w, o)
-		witnessed = o.witnessed
+		if err := rs.settle(ctx, w, o); err != nil || w.found.State != store.Absent {
+			return err
+		}
 	}
-	return r, witnessed, err
+}
+
+func (w *write) op(ctx context.Context) *op {
+	o := &op{key: w.key, value: payload{bytes: w.value}}
+	if w.purpose() == purpose.Claim {
+		o.cmd = redis.NewStringCmd(ctx, "set", w.key, &o.value, "nx", "get", "px", w.next.TTL.Milliseconds())
+	} else {
+		*o = swapOp(w.key, appendHead(make([]byte, 0, headLen), w.old), w.value, w.next.TTL)
+	}
+	o.witness = w.witness
+	return o
 }
 
 // swapOp writes value if the key is absent or its value starts with head.
-func swapOp(key string, head, value []byte, ttl time.Duration) *op {
-	return &op{
+func swapOp(key string, head, value []byte, ttl time.Duration) op {
+	return op{
 		key: key, head: head, value: payload{bytes: value}, ttl: ttl.Milliseconds(),
 		asHash: value[0] == tagDone && len(value) > batch.Large,
 	}
 }
 
-// outcome returns the record that o, which has been answered, left or met.
-func (rs *records) outcome(ctx context.Context, w write, o *op) (store.Record, error) {
-	refused, err := o.refused, o.err
+// settle finds the record that o, which has been answered, left or met.
+func (rs *records) settle(ctx context.Context, w *write, o *op) (err error) {
+	defer func() { w.written = w.found.Is(w.next) }()
+	refused, failure := o.refused, o.err
+	w.witnessed = o.witnessed
 	if claim, ok := o.cmd.(*redis.StringCmd); ok {
 		// The plain command that decides a first call also finds its answer.
-		var found []byte
-		switch found, err = claim.Bytes(); {
-		case err == nil:
-			if r := decode(found, 0); r.State == store.Done {
-				return r, nil
+		var value []byte
+		switch value, failure = claim.Bytes(); {
+		case failure == nil:
+			if w.found = decode(value, 0); w.found.State == store.Done {
+				return nil
 			}
 			refused = true // Only a read tells the lease.
-		case isNil(err):
-			err = nil
-		case redis.HasErrorPrefix(err, "WRONGTYPE"):
-			return rs.readLarge(ctx, w.key, 0)
+		case isNil(failure):
+			failure = nil
+		case redis.HasErrorPrefix(failure, "WRONGTYPE"):
+			w.found, err = rs.readLarge(ctx, w.key, 0)
+			return err
 		}
 	}
 	switch {
 	case refused:
-		return rs.read(ctx, w.key)
-	case err == nil:
-		return w.next, nil
-	case refusesWrites(err):
+		w.found, err = rs.read(ctx, w.key)
+		return err
+	case failure == nil:
+		w.found = w.next
+		return nil
+	case refusesWrites(failure):
 		// The server rejects even a write that would have changed nothing.
-		if r, _ := rs.read(ctx, w.key); r.State == store.Done || r.State != store.Absent && r.Version != w.old {
-			return r, nil
+		if w.found, _ = rs.read(ctx, w.key); w.found.State == store.Done || w.found.State != store.Absent && w.found.Version != w.old {
+			return nil
 		}
 	}
 	// A refusal speaks only for the last copy of a command that was sent twice.
-	return store.Record{}, unwrittenIf(o.value.sends == 0 || o.value.sends == 1 && didNothing(err), err)
+	return unwrittenIf(o.value.sends == 0 || o.value.sends == 1 && didNothing(failure), failure)
 }
 
 func (rs *records) read(ctx context.Context, key string) (store.Record, error) {

@@ -10,6 +10,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/idempotency/idempotency/internal/batch"
+	"github.com/idempotency/idempotency/internal/bulk"
 	"github.com/idempotency/idempotency/internal/purpose"
 	"github.com/idempotency/idempotency/internal/skip"
 	"github.com/idempotency/idempotency/store"
@@ -18,6 +19,7 @@ import (
 // Store is a [store.Store] on Redis. It needs no closing: its heartbeat stops
 // when its client is closed, or when the store is garbage collected.
 type Store struct {
+	offer
 	records  *records
 	replicas *replicas // nil unless asked for
 	watcher  *watcher  // nil only in this module's own commands
@@ -55,6 +57,9 @@ func New(ctx context.Context, rdb redis.UniversalClient, opts ...Option) (*Store
 		s.watcher = newWatcher(s.records, cfg)
 		runtime.AddCleanup(s, (*watcher).stop, s.watcher)
 		s.watcher.start(ctx)
+		if s.replicas == nil {
+			s.offer = bulk.NewOffer(s, s.saveAll)
+		}
 	}
 	return s, nil
 }
@@ -71,40 +76,53 @@ func (s *Store) Get(ctx context.Context, id store.ID) (store.Record, error) {
 // Put implements [store.Store]. After Redis has lost records, a Put that would
 // acquire a key waits until they have been put back.
 func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	var w write
+	w.key, w.old, w.next, w.value = s.records.key(id), old, next, encode(next)
 	ctx = batch.ForPut(ctx, old, next)
-	w := write{key: s.records.key(id), old: old, next: next, value: encode(next)}
-	r, err := s.put(ctx, id, w)
-	if err == nil && s.replicas != nil && purpose.Of(old, next) != purpose.Release && r.Is(next) {
-		r.Replicated = purpose.Of(old, next).Acquires()
-		err = s.replicas.await(ctx, w.key, w.value)
+	err := s.put(ctx, id, &w)
+	if err == nil && s.replicas != nil && w.written {
+		err = s.replicate(ctx, &w)
 	}
 	if err != nil {
 		return store.Record{}, fmt.Errorf("redisstore: put: %w", err)
 	}
-	return r, nil
+	return w.found, nil
 }
 
-func (s *Store) put(ctx context.Context, id store.ID, w write) (r store.Record, err error) {
+func (s *Store) replicate(ctx context.Context, w *write) error {
+	if w.purpose() == purpose.Release {
+		return nil
+	}
+	w.found.Replicated = w.purpose().Acquires()
+	return s.replicas.await(ctx, w.key, w.value)
+}
+
+// answeredOtherwise reports whether a read finds an answer that is not w's own.
+func (s *Store) answeredOtherwise(ctx context.Context, w *write) bool {
+	w.found, _ = s.records.read(ctx, w.key)
+	w.written = w.found.Is(w.next)
+	return w.found.State == store.Done && !w.written
+}
+
+func (s *Store) put(ctx context.Context, id store.ID, w *write) (err error) {
 	if s.watcher == nil {
-		r, _, err = s.records.put(ctx, w)
-		return r, err
+		return s.records.put(ctx, w)
 	}
 	defer s.watcher.tellLoss(ctx)
-	sent := time.Now()
-	if w.old == (store.Version{}) || purpose.Of(w.old, w.next).Acquires() {
-		r, err = s.acquire(ctx, w)
-		if err == nil && r.Is(w.next) {
-			r.VouchedSince = s.watcher.vouchedSince()
+	sent := time.Since(origin)
+	if w.old == (store.Version{}) || w.purpose().Acquires() {
+		if err = s.acquire(ctx, w); err == nil && w.written {
+			w.found.VouchedSince = s.watcher.vouchedSince()
 		}
 	} else {
-		r, err = s.carryOn(ctx, id, w)
+		err = s.carryOn(ctx, id, w)
 	}
 	// A claim that is given back must not be put back, even if it was gone already.
 	givenBack := w.next.State == store.Held && w.next.Lease <= 0 && s.watcher.journal.holds(id, w.old.Owner)
-	if err == nil && (r.Is(w.next) || givenBack) {
+	if err == nil && (w.written || givenBack) {
 		s.watcher.journal.add(id, w, sent)
 	}
-	return r, err
+	return err
 }
 
 // acquire makes a write that asks for a key.
@@ -114,54 +132,52 @@ func (s *Store) put(ctx context.Context, id store.ID, w write) (r store.Record, 
 // whose put-back was over before it was sent. A write that was made too early
 // stays in Redis, where the put-back replaces it if the key had a record, and is
 // simply made again afterwards.
-func (s *Store) acquire(ctx context.Context, w write) (store.Record, error) {
+func (s *Store) acquire(ctx context.Context, w *write) error {
 	for wrote := false; ; {
 		watch, err := s.watcher.of(ctx, w.key)
 		if err != nil {
-			return store.Record{}, unwrittenIf(!wrote, err)
+			return unwrittenIf(!wrote, err)
 		}
 		before := watch.view.Load()
 		if !before.grants() {
-			if r, _ := s.records.read(ctx, w.key); r.State == store.Done && !r.Is(w.next) {
-				return r, nil
+			if s.answeredOtherwise(ctx, w) {
+				return nil
 			}
 			if before, err = watch.awaitGrants(ctx); errors.Is(err, errMoved) {
 				continue
 			} else if err != nil {
-				return store.Record{}, unwrittenIf(!wrote, err)
+				return unwrittenIf(!wrote, err)
 			}
 		}
 
 		w.witness = before.witness
-		r, witnessed, err := s.records.put(ctx, w)
-		if wrote {
+		if err = s.records.put(ctx, w); wrote {
 			err = afterWrite(err)
 		}
 		if err != nil {
-			return store.Record{}, err
+			return err
 		}
-		mine := r.Is(w.next)
-		wrote = wrote || mine
+		wrote = wrote || w.written
 		switch {
-		case r.State == store.Done && !mine:
-			return r, nil
+		case w.found.State == store.Done && !w.written:
+			return nil
 		case !s.records.line.sameMaster(ctx, w.key, watch.marker):
 			// The key or the marker has moved, so the wrong server was asked.
 			if err := s.watcher.remap(ctx); err != nil {
-				return store.Record{}, unwrittenIf(!wrote, err)
+				return unwrittenIf(!wrote, err)
 			}
 			continue
-		case witnessed:
-			return r, nil
+		case w.witnessed:
+			return nil
 		}
 
 		now, err := watch.look(ctx)
 		switch {
 		case errors.Is(err, errMoved):
-		case err != nil && mine:
-			return store.Record{}, err
+		case err != nil && w.written:
+			return err
 		case err != nil, now.grants() && now.epoch == before.epoch:
-			return r, nil // With an error, r is another's claim, which runs nothing here.
+			return nil // With an error, it found another's claim, which runs nothing here.
 		}
 	}
 }
@@ -171,31 +187,34 @@ func (s *Store) acquire(ctx context.Context, w write) (store.Record, error) {
 // Another owner's record normally means that the key was taken over. But after a
 // loss it may be an old one from a snapshot, or a claim that was made too early,
 // and then this owner's write takes its place as the put-back would have.
-func (s *Store) carryOn(ctx context.Context, id store.ID, w write) (store.Record, error) {
+func (s *Store) carryOn(ctx context.Context, id store.ID, w *write) error {
 	own, owner, journal := w.old, w.old.Owner, s.watcher.journal
+	defer func() { w.old = own }()
 	if w.next.State == store.Released {
 		journal.forget(id, owner) // first, since a release that seems to fail may have landed
 	}
-	for {
+	for r := &w.found; ; {
 		losses := s.watcher.losses.Load()
-		r, _, err := s.records.put(ctx, w)
-		if err == nil && r.Version == own && !r.Is(w.next) {
+		if err := s.records.put(ctx, w); err != nil || w.written {
+			return err
+		}
+		if r.Version == own {
 			w.old = own // The put-back has just restored it.
 			continue
 		}
-		if err != nil || r.State == store.Done || r.Version.Owner == owner || r.Is(w.next) || !journal.holds(id, owner) {
-			return r, err
+		if r.State == store.Done || r.Version.Owner == owner || !journal.holds(id, owner) {
+			return nil
 		}
 		now, err := s.watcher.look(ctx, w.key)
 		if err != nil {
-			return store.Record{}, err
+			return err
 		}
 		if now.repairing || s.watcher.losses.Load() != losses {
 			w.old = r.Version
 			continue
 		}
 		journal.forget(id, owner)
-		return r, nil
+		return nil
 	}
 }
 

@@ -78,9 +78,9 @@ type attempt struct {
 func (a attempt) op(ctx context.Context, ttl time.Duration) *op {
 	switch {
 	case a.head != nil:
-		return swapOp(a.key, a.head, a.value, ttl)
+		return new(swapOp(a.key, a.head, a.value, ttl))
 	case len(a.value) > batch.Large:
-		return swapOp(a.key, appendHead(nil, store.Version{}), a.value, ttl)
+		return new(swapOp(a.key, appendHead(nil, store.Version{}), a.value, ttl))
 	}
 	// The usual case needs no script, which would take Redis three times as long.
 	o := &op{key: a.key, value: payload{bytes: a.value}}

@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"bytes"
 	"encoding/base64"
 	"encoding/binary"
 	"strings"
@@ -60,13 +61,20 @@ func appendHead(b []byte, v store.Version) []byte {
 
 func encode(r store.Record) []byte {
 	if r.State == store.Done {
-		return append(append(make([]byte, 0, 1+len(r.Data)), tagDone), r.Data...)
+		return bytes.Join([][]byte{{tagDone}, r.Data}, nil) // which does not zero its memory first
+	}
+	return appendValue(make([]byte, 0, headerLen+len(r.Data)), r)
+}
+
+func appendValue(b []byte, r store.Record) []byte {
+	if r.State == store.Done {
+		return append(append(b, tagDone), r.Data...)
 	}
 	tag := byte(tagHeld)
 	if r.State == store.Released {
 		tag = tagReleased
 	}
-	b := append(appendHead(make([]byte, 0, headerLen+len(r.Data)), r.Version), tag)
+	b = append(appendHead(b, r.Version), tag)
 	b = binary.BigEndian.AppendUint64(b, uint64(r.TTL.Milliseconds()-r.Lease.Milliseconds()))
 	return append(b, r.Data...)
 }
