@@ -89,7 +89,7 @@ func TestAnswerIsSavedBeforeItIsSent(t *testing.T) {
 		"under WithReconcile":       func(r *rig) *replica { return r.replica(reconcileTo(foundRun(1))) },
 		"if duplicates do not wait": func(r *rig) *replica { return r.replica(idempotency.WithWait(0)) },
 		"with replicas":             func(r *rig) *replica { r.store = replicated{r.store}; return r.replica() },
-		"if it is large":            func(r *rig) *replica { r.script(withPayload(make([]byte, 100<<10))); return r.replica() },
+		"if it is very large":       func(r *rig) *replica { r.script(withPayload(make([]byte, 1<<20))); return r.replica() },
 	} {
 		simulateCase(t, name, func(_ *testing.T, r *rig) {
 			a := start(r)

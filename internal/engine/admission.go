@@ -21,7 +21,7 @@ type admission struct {
 	// abandoned counts, for each method, the handlers whose callers have left. They
 	// no longer end with their deadlines, so a stall would pile them up.
 	abandoned budget
-	// handlers is the parent of every handler's context.
+	// handlers ends when every handler's context is to end.
 	handlers       context.Context
 	cancelHandlers context.CancelCauseFunc
 

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -22,12 +23,15 @@ type Attempt struct {
 	// The rest is zero for a reconciler.
 	lease  *lease
 	engine *Engine
-	events *reporter
+	events reporter
+	caller context.Context
 
 	cancel       context.CancelCauseFunc
 	stopDeadline context.CancelFunc
-	stopWatching func() bool
 	phase        atomic.Int32
+
+	mu                       sync.Mutex
+	stopCaller, stopShutdown func() bool // nil until it is watched
 
 	steps      atomic.Pointer[steps]      // of the call; made by its first step
 	downstream atomic.Pointer[downstream] // made by its first call
@@ -61,23 +65,39 @@ func (a *Attempt) Commit(ctx context.Context, tx store.Tx, answer Answer) error 
 	if a.lease == nil {
 		return errors.New("a reconciler gives its answer as a Verdict")
 	}
-	return a.lease.commit(ctx, tx, a.engine.saver.seal(*a.events, a.lease, answer))
+	return a.lease.commit(ctx, tx, a.engine.saver.seal(&a.events, a.lease, answer))
 }
 
 // start makes a handler's context, which ends a grace period after the caller's,
 // when the claim may have been taken over, or late in a shutdown.
-func (a *Attempt) start(caller context.Context, p *Policy) {
-	ad := a.engine.admission
-	var ctx context.Context = &withValues{ad.handlers, caller}
-	if deadline, ok := caller.Deadline(); ok {
+func (a *Attempt) start() {
+	p, ctx := a.lease.policy, context.WithoutCancel(a.caller)
+	if deadline, ok := a.caller.Deadline(); ok {
 		ctx, a.stopDeadline = context.WithDeadline(ctx, deadline.Add(p.Grace))
 	}
 	a.Context, a.cancel = context.WithCancelCause(ctx)
 	a.countRunning(1)
-	if caller.Done() != nil {
-		a.stopWatching = context.AfterFunc(caller, func() { a.outlive(caller.Err(), p.Grace) })
+	// The wait must be nothing beside the times that it puts off.
+	if min(p.Lease, p.Grace) < 250*watchWait || !a.engine.unwatched.join(a) {
+		a.watch()
 	}
+}
+
+func watchAll(attempts []*Attempt) {
+	for _, a := range attempts {
+		a.watch()
+	}
+}
+
+// watch renews the claim, and follows the caller and the engine, for as long as each matters.
+func (a *Attempt) watch() {
 	a.lease.keepAlive(a.cancel)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.phase.Load() != ended {
+		a.stopCaller = context.AfterFunc(a.caller, func() { a.outlive(a.caller.Err(), a.lease.policy.Grace) })
+		a.stopShutdown = context.AfterFunc(a.engine.admission.handlers, func() { a.cancel(errShutdown) })
+	}
 }
 
 // outlive runs once the caller has left.
@@ -113,14 +133,17 @@ func (a *Attempt) end() (cancelled bool) {
 	case abandoned:
 		a.countAbandoned(-1)
 	}
-	cancelled = wait.Err(a) != nil
+	cancelled = wait.Err(a) != nil || a.engine.admission.handlers.Err() != nil
 	a.cancel(nil)
 	if a.stopDeadline != nil {
 		a.stopDeadline()
 	}
-	if a.stopWatching != nil {
-		a.stopWatching()
-	}
 	a.countRunning(-1)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.stopCaller != nil {
+		a.stopCaller()
+		a.stopShutdown()
+	}
 	return cancelled
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/idempotency/idempotency/internal/wait"
@@ -21,6 +22,7 @@ type call struct {
 	events   reporter
 	flight   flight
 	waiter   waiter
+	seen     look
 	// lease is set from just before a claim is sent until the saver has it.
 	lease *lease
 
@@ -42,66 +44,88 @@ type history struct {
 	err     error // the key may not be run
 }
 
+// spareCalls keeps calls off both the heap and the stack.
+var spareCalls = sync.Pool{New: func() any { return new(call) }}
+
 func newCall(ctx context.Context, e *Engine, req *Request, id store.ID) *call {
-	c := &call{Request: req, engine: e, ctx: ctx, storeCtx: ctx, id: id}
+	c := spareCalls.Get().(*call)
+	c.Request, c.engine, c.ctx, c.storeCtx, c.id = req, e, ctx, ctx, id
 	c.events = reporter{ctx, e.report, req.Identity, req.Arrived}
-	c.waiter = waiter{all: &e.waiters, events: &c.events, from: req.Arrived, limit: req.Policy.Wait}
+	c.waiter = waiter{all: &e.waiters, from: req.Arrived, limit: req.Policy.Wait}
 	if e.notices {
 		c.storeCtx = c.events.listen(ctx)
 	}
 	return c
 }
 
+// end is the last use of c. Only followers may have kept a pointer into it.
+func (c *call) end() {
+	if c.endWait(); c.flight.result == nil {
+		*c = call{}
+		spareCalls.Put(c)
+	}
+}
+
 // loop looks, asks the rules and acts, until the call has its result.
 func (c *call) loop() Result {
 	// A key counts as free until the store says otherwise, so the first claim is
 	// also the first look. A retry that outruns a save must not find it unknown.
-	seen := c.read(c.engine.saver.pendingAnswer(c.id), nil)
-	for {
+	c.read(c.engine.saver.pendingAnswer(c.id), nil)
+	for seen := &c.seen; ; {
 		switch next, reason := decide(seen.state, c.Policy.Recovery, c.Policy.mayFollow(seen.claim.number), seen.finding); next {
 		case acquire:
-			seen = c.acquire(seen)
+			c.acquire()
 		case await:
 			if !c.pause() {
 				return refused(InProgress, nil)
 			}
-			seen = c.read(c.engine.store.get(c.storeCtx, c.id)).keeping(seen)
+			c.lookAgain()
 		case ask:
-			seen = c.ask(seen)
+			c.ask()
 		case adopt:
-			seen = c.adopt(seen)
+			c.adopt()
 		case run:
-			return c.run(seen)
+			return c.run()
 		case replay, refuse:
-			return c.result(seen, reason)
+			return c.result(reason)
 		}
 	}
 }
 
 // leadOrFollow runs the loop, unless a duplicate on this server is doing so and
 // its result holds for this call too.
-func (c *call) leadOrFollow() Result {
+func (c *call) leadOrFollow() (res Result) {
 	fs, key := &c.engine.flights, flightKey{c.id, c.Sum[0]}
 	for leader := fs.join(key, &c.flight); leader != &c.flight; leader = fs.join(key, &c.flight) {
-		switch res, ended := fs.follow(c.ctx, leader, &c.waiter, c.engine.store.limit); {
-		case !ended, res.Reason != "":
+		if c.follow(leader, &res) {
 			return res
-		case res.record != nil:
-			return c.replay(res.record)
 		}
 	}
-	var shared Result
-	defer fs.end(key, &c.flight, &shared)
+	var shared *Result
+	defer func() { fs.end(key, &c.flight, shared) }()
 	if !c.engine.admission.enter() {
 		return refused(StoreUnavailable, errClosed)
 	}
-	res := c.lead()
+	res = c.lead()
 	// What comes of this caller's own hurry, or its own run, is not its followers' lot.
 	hurried := res.Reason == InProgress || res.Reason == StoreUnavailable && wait.Err(c.ctx) != nil
 	if res.record != nil || !hurried && res.Ending == NotRun {
-		shared = res
+		shared = &res
 	}
 	return res
+}
+
+// follow waits for a duplicate, and reports whether that has given res.
+func (c *call) follow(leader *flight, res *Result) bool {
+	var ended bool
+	switch *res, ended = c.engine.flights.follow(c.ctx, leader, &c.waiter, c.engine.store.limit); {
+	case !ended, res.Reason != "":
+	case res.record != nil:
+		*res = c.replay(res.record)
+	default:
+		return false
+	}
+	return true
 }
 
 // lead runs the loop for a call that admission has counted.
@@ -119,23 +143,30 @@ func (c *call) lead() Result {
 	return res
 }
 
-// read says what the outcome of a store call means for this request.
-func (c *call) read(rec store.Record, err error) look {
-	seen := readRecord(c.engine.keys, c.id, rec, err)
-	if !c.Work.Matches(seen.sum) {
-		return look{state: reused}
+// read takes in what the outcome of a store call means for this request.
+func (c *call) read(rec store.Record, err error) {
+	if c.seen.read(c.engine.keys, c.id, rec, err); !c.Work.Matches(c.seen.sum) {
+		c.seen = look{state: reused}
 	}
-	return seen
+}
+
+// lookAgain reads the key, and keeps a finding if nothing has changed.
+func (c *call) lookAgain() {
+	state, version, finding := c.seen.state, c.seen.record.Version, c.seen.finding
+	if c.read(c.engine.store.get(c.storeCtx, c.id)); c.seen.state == state && c.seen.record.Version == version {
+		c.seen.finding = finding
+	}
 }
 
 func (c *call) replay(record []byte) Result {
-	seen := c.read(store.Record{State: store.Done, Data: record}, nil)
-	_, reason := decide(seen.state, c.Policy.Recovery, false, notAsked)
-	return c.result(seen, reason)
+	c.read(store.Record{State: store.Done, Data: record}, nil)
+	_, reason := decide(c.seen.state, c.Policy.Recovery, false, notAsked)
+	return c.result(reason)
 }
 
 // result is the stored answer, or if there is a reason, a refusal.
-func (c *call) result(seen look, reason Reason) Result {
+func (c *call) result(reason Reason) Result {
+	seen := &c.seen
 	if reason == "" {
 		return Result{Tell: TellStored, Answer: seen.answer, record: seen.record.Data}
 	}
@@ -156,52 +187,64 @@ func (c *call) pause() bool {
 	return c.waiter.pause(c.ctx)
 }
 
+// endWait reports the call's wait, if there was one.
+func (c *call) endWait() {
+	if took, waited := c.waiter.end(); waited {
+		c.events.send(Event{Decision: Waited, Why: "another attempt was running", Duration: took})
+	}
+}
+
 // acquire tries to put a claim of this call's in place of the record that it saw.
-func (c *call) acquire(seen look) look {
-	e := c.engine
+func (c *call) acquire() {
 	if err := c.room(); err != nil {
 		// No claim may be made, but the key may have moved on and need none.
-		now := c.read(e.store.get(c.storeCtx, c.id))
-		if now.state == free || now.record.State == store.Held && now.record.Version == seen.record.Version {
-			return c.read(store.Record{}, err)
+		before, now := c.seen.record.Version, &c.seen.record
+		if c.lookAgain(); c.seen.state == free || now.State == store.Held && now.Version == before {
+			c.read(store.Record{}, err)
 		}
-		return now
+		return
 	}
-
-	if c.Policy.SingleTransaction && seen.state == free {
-		if now, skipped := c.skipClaim(seen); skipped {
-			return now
-		}
+	if c.Policy.SingleTransaction && c.seen.state == free && c.skipClaim() {
+		return
 	}
 
 	ctx, cancel := c.waiter.firstLook(c.storeCtx)
 	defer cancel()
-	l := c.newLease(&seen)
-	c.lease = l
-	rec, mayHold, err := l.acquire(ctx)
-	if !mayHold {
-		c.lease = nil
-		return c.read(rec, err)
+	c.lease = c.newLease()
+	var found store.Record
+	mayHold, err := c.lease.acquire(ctx, &found)
+	if mayHold {
+		c.confirm(err)
+		return
 	}
-	h := c.past()
-	if err = cmp.Or(err, h.err, c.ctx.Err()); err != nil {
-		if c.giveBack(); errors.Is(err, errStepsExpired) {
-			return look{state: expired, err: err}
-		}
-		return look{state: unreachable, err: err}
-	}
-	if l.expires = h.expires; seen.state == free && !h.firstSent.IsZero() {
-		since := seen.freeSince(h.firstSent)
-		if forgettable(since, l.vouchedSince, c.Policy.TTL) || since.Before(h.vouchedSince) {
-			c.lease = nil
-			return c.read(e.saver.save(c.storeCtx, c.events, l, l.forgotten(since)))
-		}
-	}
-	seen.state = owned
-	return seen
+	c.lease.discard()
+	c.lease = nil
+	c.read(found, err)
 }
 
-func (c *call) newLease(seen *look) *lease {
+// confirm decides whether a claim that was sent, and ended with err, lets the handler run.
+func (c *call) confirm(err error) {
+	l, h := c.lease, c.past()
+	if err = cmp.Or(err, h.err, c.ctx.Err()); err != nil {
+		c.giveBack()
+		if c.seen = (look{state: unreachable, err: err}); errors.Is(err, errStepsExpired) {
+			c.seen.state = expired
+		}
+		return
+	}
+	if l.expires = h.expires; c.seen.state == free && !h.firstSent.IsZero() {
+		since := c.seen.freeSince(h.firstSent)
+		if forgettable(since, l.vouchedSince, c.Policy.TTL) || since.Before(h.vouchedSince) {
+			c.lease = nil
+			c.read(c.engine.saver.save(c.storeCtx, &c.events, l, l.forgotten(since)))
+			return
+		}
+	}
+	c.seen.state = owned
+}
+
+func (c *call) newLease() *lease {
+	seen := &c.seen
 	own := claim{
 		Identity: c.Identity, sum: c.Sum, number: seen.claim.number + 1, started: time.Now(),
 		lease: c.Policy.Lease, ttl: c.Policy.TTL, host: c.engine.host,
@@ -209,7 +252,7 @@ func (c *call) newLease(seen *look) *lease {
 	if seen.state != free {
 		own.sum = seen.sum // which its steps have, and another build may spell otherwise
 	}
-	return newLease(c.engine.store, c.engine.admission, c.id, c.Policy, seen, own, seen.freeSince(cmp.Or(c.FirstSent, own.started)))
+	return newLease(c.engine.store, c.engine.admission, c.id, c.Policy, seen, &own, seen.freeSince(cmp.Or(c.FirstSent, own.started)))
 }
 
 func (c *call) past() history {
@@ -235,12 +278,13 @@ func (c *call) giveBack() {
 	if c.lease = nil; next.State == store.Released {
 		next.Data = []byte(unchecked)
 	}
-	c.engine.saver.saveLater(c.events, l, next)
+	c.engine.saver.saveLater(&c.events, l, next)
 }
 
 // ask asks the reconciler about an unknown attempt. It writes nothing.
-func (c *call) ask(seen look) look {
-	c.waiter.end()
+func (c *call) ask() {
+	seen := &c.seen
+	c.endWait()
 	c.engine.flights.markRunning(&c.flight)
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
@@ -259,15 +303,15 @@ func (c *call) ask(seen look) look {
 	if err != nil {
 		seen.finding, seen.err = CannotTell, fmt.Errorf("the reconciler failed: %w", err)
 	}
-	return seen
 }
 
 // adopt saves a reconciler's answer in place of the very claim that it asked about.
-func (c *call) adopt(seen look) look {
+func (c *call) adopt() {
+	seen := &c.seen
 	next := store.Record{State: store.Done, TTL: answerTTL(c.Policy, c.past().expires), Data: seen.found}
 	rec, err := c.engine.store.put(c.storeCtx, c.id, seen.record.Version, next)
 	if err == nil && rec.Is(next) {
 		c.events.send(Event{Decision: Settled, Code: seen.code, Why: "the reconciler found the answer", Size: len(next.Data)})
 	}
-	return c.read(rec, err)
+	c.read(rec, err)
 }

@@ -5,43 +5,53 @@ import (
 	"time"
 )
 
-// While answers come less than convoyGap apart, their saves leave together every
-// convoyWait. Nobody is waiting for them, and a store does several for little more
-// than the price of one, which leaves it free for the claims that callers do wait for.
+// How long each kind of work may gather, when calls come faster than that.
 const (
-	convoyGap  = 200 * time.Microsecond
-	convoyWait = 500 * time.Microsecond
+	// A store does several saves for little more than the price of one, which leaves
+	// it free for the claims that callers do wait for.
+	saveWait = 500 * time.Microsecond
+	// An answer that its handler has committed is safe already. Its save only tidies up.
+	tidyWait = 5 * time.Millisecond
+	// A call that has been saved by this time needs no timer and no callbacks.
+	watchWait = 4 * time.Millisecond
 )
 
-// convoy gathers saves. The zero convoy is ready.
-type convoy struct {
-	mu      sync.Mutex
-	last    time.Time
-	waiting []func()
+// convoy gathers work that nobody waits for. It takes the items that come less than
+// wait apart, and passes them to leave together, wait after the first.
+type convoy[T any] struct {
+	wait  time.Duration
+	leave func([]T) // must not keep the slice
+
+	mu             sync.Mutex
+	last           time.Time
+	waiting, spare []T
 }
 
-// send runs save on a goroutine of its own, at once unless answers are coming fast.
-func (c *convoy) send(save func()) {
+// join takes item, or reports false if it is better dealt with at once.
+func (c *convoy[T]) join(item T) bool {
+	now := time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	now := time.Now()
 	gap := now.Sub(c.last)
-	// No time passes between answers only on a test's fake clock.
-	if c.last = now; gap >= convoyGap || gap == 0 {
-		go save()
-		return
+	// No time passes between calls only on a test's fake clock.
+	if c.last = now; gap >= c.wait || gap == 0 {
+		return false
 	}
-	if c.waiting = append(c.waiting, save); len(c.waiting) == 1 {
-		time.AfterFunc(convoyWait, c.leave)
+	if c.waiting = append(c.waiting, item); len(c.waiting) == 1 {
+		time.AfterFunc(c.wait, c.depart)
 	}
+	return true
 }
 
-func (c *convoy) leave() {
+func (c *convoy[T]) depart() {
 	c.mu.Lock()
-	saves := c.waiting
-	c.waiting = make([]func(), 0, len(saves))
+	items := c.waiting
+	c.waiting, c.spare = c.spare, nil
 	c.mu.Unlock()
-	for _, save := range saves {
-		go save()
-	}
+
+	c.leave(items)
+	clear(items)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.spare = items[:0]
 }

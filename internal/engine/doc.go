@@ -7,6 +7,7 @@
 //
 //	lease      the only writer of a record that this server owns
 //	saver      every final write, first try and retries alike
+//	behind     the saves that go on after their callers have been answered
 //	Attempt    the context of a handler or a reconciler
 //	downstream gives the calls that a handler makes their keys
 //	steps      the keys inside a call

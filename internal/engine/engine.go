@@ -125,7 +125,9 @@ type Engine struct {
 	flights   flights
 	waiters   waiters
 	admission *admission
+	unwatched convoy[*Attempt]
 	saver     *saver
+	behind    *behind
 
 	usualSteps usualSteps
 	// claimsOptional says that the store has been read, and has not asked for claims.
@@ -140,7 +142,9 @@ func New(cfg Config) *Engine {
 	}
 	e.host, _ = os.Hostname() // only a hint for operators
 	e.admission = newAdmission()
+	e.unwatched = convoy[*Attempt]{wait: watchWait, leave: watchAll}
 	e.saver = newSaver(e.store, e.keys, e.admission)
+	e.behind = newBehind(e.saver)
 	e.unsaved = e.saver.pendingAnswer
 	return e
 }
@@ -149,7 +153,7 @@ func New(cfg Config) *Engine {
 // in the work goes on its way, after the key has been dealt with.
 func (e *Engine) Do(ctx context.Context, req *Request) Result {
 	c := newCall(ctx, e, req, req.callID())
-	defer c.waiter.end()
+	defer c.end()
 	return c.leadOrFollow()
 }
 

@@ -48,7 +48,7 @@ type reporter struct {
 	arrived time.Time
 }
 
-func (r *reporter) send(e Event) {
+func (r reporter) send(e Event) {
 	if e.Identity = r.about; e.Duration == 0 {
 		e.Duration = time.Since(r.arrived)
 	}
@@ -56,7 +56,7 @@ func (r *reporter) send(e Event) {
 }
 
 // listen returns a context under which the store's notices become events.
-func (r *reporter) listen(ctx context.Context) context.Context {
+func (r reporter) listen(ctx context.Context) context.Context {
 	ctx = notice.OnRecordsLost(ctx, func(what error) {
 		r.send(Event{Decision: RecordsLost, Why: "the store may have lost records, and this server has put back those that it had", Err: what})
 	})

@@ -68,11 +68,12 @@ func (fs *flights) markRunning(f *flight) {
 	f.announce()
 }
 
+// end gives the followers shared, which may be nil.
 func (fs *flights) end(key flightKey, f *flight, shared *Result) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	delete(fs.byKey, key)
-	if f.result != nil {
+	if f.result != nil && shared != nil {
 		*f.result = *shared
 	}
 	f.ended = true

@@ -69,8 +69,9 @@ type lease struct {
 
 // newLease prepares a claim in place of the record that was seen. since is when
 // the key was last known to be free, if it seems so now.
-func newLease(st *timedStore, ad *admission, id store.ID, p *Policy, seen *look, c claim, since time.Time) *lease {
-	l := &lease{store: st, admission: ad, id: id, policy: p, replaced: &absent, renewed: c.started}
+func newLease(st *timedStore, ad *admission, id store.ID, p *Policy, seen *look, c *claim, since time.Time) *lease {
+	l := spareLeases.Get().(*lease)
+	l.store, l.admission, l.id, l.policy, l.claim, l.replaced, l.renewed = st, ad, id, p, *c, &absent, c.started
 	if seen.record.State != store.Absent {
 		l.replaced = new(seen.record)
 	}
@@ -79,10 +80,18 @@ func newLease(st *timedStore, ad *admission, id store.ID, p *Policy, seen *look,
 		l.series = series{l.owner, since}
 	}
 	if p.Recovery != Refuse {
-		c.series = l.series
+		l.claim.series = l.series
 	}
-	l.claim = c
 	return l
+}
+
+// spareLeases saves each replay the lease that it turns out not to need.
+var spareLeases = sync.Pool{New: func() any { return new(lease) }}
+
+// discard ends a lease whose claim was refused, and which nothing else has seen.
+func (l *lease) discard() {
+	*l = lease{}
+	spareLeases.Put(l)
 }
 
 func newVersion(owner store.Token) store.Version {
@@ -135,26 +144,29 @@ func released(by store.Token) store.Record {
 }
 
 // acquire sends the claim. Unless mayHold, nothing of it is or will be in the
-// store, and rec is what is there. With mayHold and no error, the key is held.
-func (l *lease) acquire(ctx context.Context) (rec store.Record, mayHold bool, err error) {
+// store, and found is what is there. With mayHold and no error, the key is held.
+func (l *lease) acquire(ctx context.Context, found *store.Record) (mayHold bool, err error) {
 	l.data = l.claim.encode(l.id)
 	next := l.held(l.policy.Lease)
 	if l.version = next.Version; l.replaced.State != store.Absent {
 		l.version = l.replaced.Version // if the claim is in doubt, undoing this first shuts it out
 	}
-	rec, err = l.store.put(ctx, l.id, l.replaced.Version, next)
-	if err != nil || !rec.Is(next) {
-		return rec, err != nil && !errors.Is(err, store.ErrNotWritten), err
+	*found, err = l.store.Put(l.store.within(ctx), l.id, l.replaced.Version, next)
+	if err != nil || !found.Is(next) {
+		return err != nil && !errors.Is(err, store.ErrNotWritten), err
 	}
-	l.version, l.vouchedSince, l.replicated = next.Version, rec.VouchedSince, rec.Replicated
+	l.version, l.vouchedSince, l.replicated = next.Version, found.VouchedSince, found.Replicated
 	// The process may have stood still, for long enough to lose the key.
 	if time.Since(l.renewed) > l.policy.Lease/2 {
-		l.renewed = time.Now()
-		if rec, err = l.write(l.store.within(ctx), l.held(l.policy.Lease)); err == nil && l.state == displaced {
-			return rec, false, nil
-		}
+		return l.reacquire(ctx, found)
 	}
-	return rec, true, err
+	return true, nil
+}
+
+func (l *lease) reacquire(ctx context.Context, found *store.Record) (mayHold bool, err error) {
+	l.renewed = time.Now()
+	*found, err = l.write(l.store.within(ctx), l.held(l.policy.Lease))
+	return err != nil || l.state != displaced, err
 }
 
 // write puts next in place of any record that is this owner's or nobody's, and
@@ -299,6 +311,12 @@ func (l *lease) unsavedAnswer() store.Record {
 	return l.answered(l.answer)
 }
 
+func (l *lease) latestVersion() store.Version {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.version
+}
+
 func (l *lease) renewalCount() int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -310,7 +328,7 @@ func (l *lease) renewalCount() int {
 func (l *lease) keepAlive(cancel context.CancelCauseFunc) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.unclaimed {
+	if l.unclaimed || l.state == stopped {
 		return
 	}
 	if l.policy.Recovery != Refuse {

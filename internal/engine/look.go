@@ -8,7 +8,8 @@ import (
 	"github.com/idempotency/idempotency/store"
 )
 
-// look is what is known of a key at one moment.
+// look is what is known of a key at one moment. It is large, and so is changed in
+// place: gRPC gives each call a new goroutine, whose stack is costly to grow.
 type look struct {
 	state  keyState
 	record store.Record
@@ -23,46 +24,41 @@ type look struct {
 	code    uint32
 }
 
-// readRecord says what the outcome of a store call means, whichever request asks.
-func readRecord(keys envelope.Keys, id store.ID, rec store.Record, err error) look {
-	switch {
+// read makes l what the outcome of a store call means, whichever request asks.
+func (l *look) read(keys envelope.Keys, id store.ID, rec store.Record, err error) {
+	switch *l = (look{}); {
 	case errors.Is(err, store.ErrBusy):
-		return look{state: running}
+		l.state = running
 	case errors.Is(err, errOverload):
-		return look{state: overloaded, err: err}
+		l.state, l.err = overloaded, err
 	case err != nil:
-		return look{state: unreachable, err: err}
-	}
-	seen := look{record: rec}
-	switch rec.State {
-	case store.Absent, store.Released:
-		seen.state = free
-	case store.Done:
-		seen.state = done
-		seen.sum, seen.answer, seen.err = openAnswer(keys, id, rec.Data)
+		l.state, l.err = unreachable, err
 	default:
-		seen.claim, seen.err = decodeClaim(id, rec.Data)
-		switch seen.sum = seen.claim.sum; {
-		case rec.Lease > 0:
-			seen.state = running
-		case -rec.Lease < seen.claim.lease:
-			seen.state = lapsed
-		default:
-			seen.state = silent
+		if l.record = rec; l.decode(keys, id) != nil {
+			l.state = unreadable
 		}
 	}
-	if seen.err != nil {
-		seen.state = unreadable
-	}
-	return seen
 }
 
-// keeping carries an earlier look's finding over if nothing has changed since.
-func (l look) keeping(earlier look) look {
-	if l.state == earlier.state && l.record.Version == earlier.record.Version {
-		l.finding = earlier.finding
+func (l *look) decode(keys envelope.Keys, id store.ID) error {
+	switch rec := &l.record; rec.State {
+	case store.Absent, store.Released:
+		l.state = free
+	case store.Done:
+		l.state = done
+		l.sum, l.answer, l.err = openAnswer(keys, id, rec.Data)
+	default:
+		l.claim, l.err = decodeClaim(id, rec.Data)
+		switch l.sum = l.claim.sum; {
+		case rec.Lease > 0:
+			l.state = running
+		case -rec.Lease < l.claim.lease:
+			l.state = lapsed
+		default:
+			l.state = silent
+		}
 	}
-	return l
+	return l.err
 }
 
 // freeSince returns the latest moment at which a key that seems free is known to

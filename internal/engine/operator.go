@@ -146,9 +146,9 @@ func (o *Operator) Unknown(ctx context.Context) iter.Seq2[Entry, error] {
 }
 
 func (o *Operator) describe(key Identity, id store.ID, rec store.Record) Entry {
-	seen := readRecord(o.keys, id, rec, nil)
-	e := Entry{Claim: Claim{Identity: key, ID: id}, ExpiresIn: rec.TTL, seen: seen}
-	switch seen.state {
+	e := Entry{Claim: Claim{Identity: key, ID: id}, ExpiresIn: rec.TTL}
+	seen := &e.seen
+	switch seen.read(o.keys, id, rec, nil); seen.state {
 	case free:
 		e.State, e.ExpiresIn = StateAbsent, 0
 	case running:

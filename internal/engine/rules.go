@@ -217,7 +217,7 @@ type standing struct {
 	impatient  bool // duplicates do not wait
 	mustWait   bool // the guard or the store asks for it
 	leaseDoubt bool // the claim may not last until the save lands
-	crowded    bool // the answer is large, or too many saves are under way
+	crowded    bool // the answer is very large, or too many saves are under way
 }
 
 // replyFirst reports whether the caller may get its answer while that is being

@@ -7,12 +7,12 @@ import (
 )
 
 // run runs the handler under the call's claim, and saves how it ended.
-func (c *call) run(replaced look) Result {
+func (c *call) run() Result {
 	e := c.engine
-	if replaced.record.State == store.Held {
+	if c.seen.record.State == store.Held {
 		c.events.send(Event{Decision: TakenOver, Why: "the earlier attempt's outcome is unknown, and the policy runs it again"})
 	}
-	c.waiter.end()
+	c.endWait()
 	e.flights.markRunning(&c.flight)
 
 	l, a := c.lease, c.newAttempt()
@@ -21,7 +21,7 @@ func (c *call) run(replaced look) Result {
 	defer func() {
 		if !l.ending() { // a panic or a Goexit
 			if a.end(); !l.unclaimed {
-				_, _ = e.saver.save(c.storeCtx, c.events, l, l.abandoned(CausePanic, nil))
+				_, _ = e.saver.save(c.storeCtx, &c.events, l, l.abandoned(CausePanic, nil))
 			}
 			c.events.send(Event{Decision: LeftUnknown, Cause: CausePanic, NeedsOperator: lastTry && !l.unclaimed,
 				Panicked: true, Why: "the handler panicked"})
@@ -47,9 +47,9 @@ func (c *call) run(replaced look) Result {
 }
 
 func (c *call) newAttempt() *Attempt {
-	a := &Attempt{Claim: c.lease.claim.public(c.id), Work: c.Work, lease: c.lease, engine: c.engine, events: &c.events}
+	a := &Attempt{Claim: c.lease.claim.public(c.id), Work: c.Work, lease: c.lease, engine: c.engine, events: c.events, caller: c.ctx}
 	a.steps.Store(c.steps)
-	a.start(c.ctx, c.Policy)
+	a.start()
 	return a
 }
 
@@ -59,7 +59,7 @@ func (c *call) conclude(l *lease, ending Ending, answer Answer) Result {
 	if res, ok := c.replyWhileSaving(l, ending, answer); ok {
 		return res
 	}
-	next, rec, err := e.saver.saveEnding(c.storeCtx, c.events, l, ending, answer)
+	next, rec, err := e.saver.saveEnding(c.storeCtx, &c.events, l, ending, answer)
 	found := l.outcome(next, rec, err)
 	if last := l.lastCommit(false); err != nil && last != nil {
 		if commit := c.replay(last); commit.Answer == nil || !c.Work.Agrees(commit.Answer) {
@@ -88,14 +88,14 @@ func (c *call) replyWhileSaving(l *lease, ending Ending, answer Answer) (Result,
 	res, committed := c.agreedCommit(l, ending)
 	if !replyFirst(standing{
 		takeover: c.Policy.Recovery != Refuse, committed: committed, impatient: c.Policy.Wait == 0,
-		mustWait: e.saveFirst || l.replicated, leaseDoubt: l.inDoubt(), crowded: e.saver.crowded(answer.Size()),
+		mustWait: e.saveFirst || l.replicated, leaseDoubt: l.inDoubt(), crowded: e.behind.crowded(answer.Size()),
 	}) {
 		return Result{}, false
 	}
 	if !committed {
-		res = Result{Tell: TellOwn, record: e.saver.seal(c.events, l, answer)}
+		res = Result{Tell: TellOwn, record: e.saver.seal(&c.events, l, answer)}
 	}
-	e.saver.saveBehind(c.storeCtx, c.events, l, l.answered(res.record), c.steps.saving())
+	e.behind.save(lateSave{c.storeCtx, c.events, l, res.record, c.steps.saving()}, committed)
 	return res, true
 }
 

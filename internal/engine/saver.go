@@ -25,8 +25,6 @@ const (
 
 const (
 	largeAnswer = 64 << 10
-	// maxBehind bounds the saves that go on after their callers have been answered.
-	maxBehind = 1024
 	// maxFailure bounds the error that a claim keeps, since listing reads them all.
 	maxFailure = 32 << 10
 )
@@ -59,7 +57,6 @@ type saver struct {
 	pending      budget
 	count, bytes atomic.Int64 // of pending writes
 	saving       atomic.Int64 // first tries that nobody waits for
-	convoy       convoy
 
 	answersMu sync.Mutex
 	answers   map[store.ID]*lease // those whose answer a caller has and the store may lack
@@ -111,40 +108,8 @@ func (s *saver) forget(l *lease) {
 	}
 }
 
-// crowded reports whether the caller of an answer of size should wait for its save.
-func (s *saver) crowded(size int) bool {
-	return size > largeAnswer || s.saving.Load()+s.count.Load() >= maxBehind
-}
-
-// saveBehind is save for an answer whose caller does not wait. It closes tried,
-// unless that is nil, after the first try.
-func (s *saver) saveBehind(ctx context.Context, events reporter, l *lease, next store.Record, tried chan<- struct{}) {
-	s.saving.Add(1)
-	s.remember(l, next.Data)
-	s.admission.hold()
-	save := func() {
-		defer s.admission.leave()
-		defer s.saving.Add(-1)
-		if tried != nil {
-			defer close(tried)
-		}
-		rec, err := s.save(ctx, events, l, next)
-		if err != nil {
-			return
-		}
-		if s.forget(l); !rec.Is(next) && l.outcome(next, rec, nil) != committed {
-			events.send(Event{Decision: SaveFailed, Why: whyDisplaced})
-		}
-	}
-	if tried != nil {
-		go save() // the next step is waiting for it
-	} else {
-		s.convoy.send(save)
-	}
-}
-
 // seal returns the record of an answer, or else one that says that it was not kept.
-func (s *saver) seal(events reporter, l *lease, a Answer) []byte {
+func (s *saver) seal(events *reporter, l *lease, a Answer) []byte {
 	data, err := sealAnswer(s.keys, l.id, l.claim.sum, a)
 	if err != nil {
 		return s.drop(events, l, err)
@@ -152,21 +117,16 @@ func (s *saver) seal(events reporter, l *lease, a Answer) []byte {
 	return data
 }
 
-func (s *saver) drop(events reporter, l *lease, cause error) []byte {
+func (s *saver) drop(events *reporter, l *lease, cause error) []byte {
 	events.send(Event{Decision: SaveFailed, Why: whyDropped, Err: cause})
 	return sealNotKept(s.keys, l.id, l.claim.sum)
 }
 
 // saveEnding is save for what a handler returned. next is the record that it writes.
-func (s *saver) saveEnding(ctx context.Context, events reporter, l *lease, ending Ending, a Answer) (next, rec store.Record, err error) {
+func (s *saver) saveEnding(ctx context.Context, events *reporter, l *lease, ending Ending, a Answer) (next, rec store.Record, err error) {
 	switch ending {
 	case Answered:
-		leave, err := s.awaitTurn(ctx, l.claim.Scope, a.Size())
-		defer leave()
-		if next = l.answered(s.seal(events, l, a)); err != nil {
-			s.postpone(events, l, next, err)
-			return next, rec, err
-		}
+		return s.saveAnswer(ctx, events, l, a.Size(), func() []byte { return s.seal(events, l, a) })
 	case Undone:
 		next = l.undone()
 	default:
@@ -175,6 +135,18 @@ func (s *saver) saveEnding(ctx context.Context, events reporter, l *lease, endin
 			failure = nil
 		}
 		next = l.abandoned(causes[ending], failure)
+	}
+	rec, err = s.save(ctx, events, l, next)
+	return next, rec, err
+}
+
+// saveAnswer is save for an answer of about size. It asks for the record in its turn.
+func (s *saver) saveAnswer(ctx context.Context, events *reporter, l *lease, size int, record func() []byte) (next, rec store.Record, err error) {
+	leave, err := s.awaitTurn(ctx, l.claim.Scope, size)
+	defer leave()
+	if next = l.answered(record()); err != nil {
+		s.postpone(events, l, next, err)
+		return next, rec, err
 	}
 	rec, err = s.save(ctx, events, l, next)
 	return next, rec, err
@@ -201,7 +173,7 @@ func (s *saver) awaitTurn(ctx context.Context, scope string, size int) (leave fu
 // save makes a final write, and returns the record that is there afterwards.
 // After an error the write is pending. The claim is renewed until an answer is
 // saved, so that a store which fails for a while loses nothing.
-func (s *saver) save(ctx context.Context, events reporter, l *lease, next store.Record) (store.Record, error) {
+func (s *saver) save(ctx context.Context, events *reporter, l *lease, next store.Record) (store.Record, error) {
 	if next.State != store.Done {
 		l.stop()
 	}
@@ -234,7 +206,7 @@ func (s *saver) write(ctx context.Context, l *lease, next store.Record) (store.R
 func isLarge(rec store.Record) bool { return rec.State == store.Done && len(rec.Data) > largeAnswer }
 
 // postpone makes a write that has failed pending, and reports why.
-func (s *saver) postpone(events reporter, l *lease, next store.Record, cause error) {
+func (s *saver) postpone(events *reporter, l *lease, next store.Record, cause error) {
 	why := "the store failed; the write is being retried"
 	if !s.admit(l, next) {
 		why, cause = whyDropped, errors.Join(errTooManyPending, cause)
@@ -242,14 +214,14 @@ func (s *saver) postpone(events reporter, l *lease, next store.Record, cause err
 		s.admit(l, next)
 	}
 	// Last, so that its events follow this one, but whatever an observer does.
-	defer func() { go s.persist(events, l, next) }()
+	defer func() { go s.persist(*events, l, next) }()
 	events.send(Event{Decision: SaveFailed, Why: why, Err: cause})
 }
 
 // saveLater makes a small write pending without a first try.
-func (s *saver) saveLater(events reporter, l *lease, next store.Record) {
+func (s *saver) saveLater(events *reporter, l *lease, next store.Record) {
 	s.admit(l, next)
-	go s.persist(events, l, next)
+	go s.persist(*events, l, next)
 }
 
 // admit counts a write as pending, until persist is done with it. Only a large
@@ -306,7 +278,7 @@ func (s *saver) persist(events reporter, l *lease, next store.Record) {
 		if err != nil && isLarge(next) && (renewals >= renewalsToWait || refused && renewals >= renewalsToWait/3) {
 			// The store takes small writes and not this one. Keeping on would hold
 			// the key, and the memory, for a whole TTL.
-			next.Data = s.drop(events, l, err)
+			next.Data = s.drop(&events, l, err)
 			return write()
 		}
 		return rec, err

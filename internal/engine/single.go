@@ -12,28 +12,30 @@ import (
 var ErrNoCommit = errors.New("the handler succeeded without Complete, which WithSingleTransaction requires")
 
 // skipClaim lets a call run with no claim, if its key is free. It reports false
-// if the key needs one after all: because only a claim can show it to be forgotten,
-// or because the store says so.
-func (c *call) skipClaim(seen look) (_ look, skipped bool) {
+// if a free key needs one after all: because only a claim can show it to be
+// forgotten, or because the store says so.
+func (c *call) skipClaim() bool {
 	h := c.past()
 	if !h.firstSent.IsZero() && forgettable(h.firstSent, h.vouchedSince, c.Policy.TTL) || h.err != nil {
-		return seen, false
+		return false
 	}
 	// The look spares a retry a run that would be rolled back. An engine's first one
 	// also learns whether its store can do without claims.
 	if e := c.engine; !h.first || !e.claimsOptional.Load() {
-		needed := false
-		now := c.read(e.store.get(notice.OnNeedsClaim(c.storeCtx, &needed), c.id))
-		if now.state != free || needed {
-			return now, now.state != free
+		needed, before := false, c.seen.record
+		if c.read(e.store.get(notice.OnNeedsClaim(c.storeCtx, &needed), c.id)); c.seen.state != free {
+			return true
+		}
+		if needed {
+			c.seen.record = before
+			return false
 		}
 		e.claimsOptional.Store(true)
-		seen = now
 	}
-	c.lease = c.newLease(&seen)
+	c.lease = c.newLease()
 	c.lease.unclaimed, c.lease.expires = true, h.expires
-	seen.state = owned
-	return seen, true
+	c.seen.state = owned
+	return true
 }
 
 // concludeUnclaimed is conclude for a handler that ran with no claim. Nothing is
@@ -49,7 +51,7 @@ func (c *call) concludeUnclaimed(l *lease, ret Return, ending Ending, answer Ans
 	case ret == Response:
 		next = l.abandoned(CauseError, nil) // its effects are not tied to a record
 	case ending == Answered:
-		next = l.answered(c.engine.saver.seal(c.events, l, answer))
+		next = l.answered(c.engine.saver.seal(&c.events, l, answer))
 	}
 	if next.State == store.Absent {
 		rec, err = c.engine.store.Get(c.engine.store.detached(c.storeCtx), c.id)

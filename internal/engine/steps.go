@@ -85,7 +85,7 @@ func (a *Attempt) DoStep(ctx context.Context, name string, req *Request) (Result
 	req.Step = path
 
 	c := newCall(ctx, a.engine, req, stepID(s.call.ID, path))
-	defer c.waiter.end()
+	defer c.end()
 	c.steps, c.history = s, s.list(ctx, path)
 	a.engine.admission.hold()
 	return c.lead(), nil
