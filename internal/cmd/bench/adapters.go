@@ -85,12 +85,12 @@ func (b *bench) adapterRound(callers int, resp *testpb.Response, start func(*ser
 		made[who]++
 		return call(ctx, made[who]*callers+who)
 	}
-	drive(callers, during(b.span/4), fresh)
+	r.drive(callers, during(b.span/4), fresh)
 	s.runs.Store(0)
 
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	res := drive(callers, during(b.span), fresh)
+	res := r.drive(callers, during(b.span), fresh)
 	runtime.ReadMemStats(&after)
 	if runs := int(s.runs.Load()); runs != res.calls {
 		check(fmt.Errorf("the handler ran %d times, not %d", runs, res.calls))

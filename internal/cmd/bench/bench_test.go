@@ -27,13 +27,13 @@ func TestBothSidesRun(t *testing.T) {
 	servertest.Binary(t, "redis-server")
 	servertest.Binary(t, "initdb")
 	var out strings.Builder
-	b := &bench{out: &out, rounds: 1, span: 20 * time.Millisecond, only: regexp.MustCompile(`Redis, 64|pgstore, 8|Ledger/.*, 1 calling$|Steps/.*, 1 calling$`)}
+	b := &bench{out: &out, rounds: 1, span: 20 * time.Millisecond, only: regexp.MustCompile(`Redis, 64|pgstore, 8|Ledger/.*, 1 calling$|Steps/.*, 1 calling$|Client/.*, 1 calling`)}
 	if err := b.run(); err != nil {
 		t.Fatal(err)
 	}
 	rows := regexp.MustCompile(`/s \| [0-9.]+ \| [0-9.]+ \|`).FindAllString(out.String(), -1)
-	if len(rows) != 13 {
-		t.Errorf("got %d rows with both figures, want 13:\n%s", len(rows), &out)
+	if len(rows) != 15 {
+		t.Errorf("got %d rows with both figures, want 15:\n%s", len(rows), &out)
 	}
 }
 

@@ -63,15 +63,20 @@ func (s *service) direct(intercept grpc.UnaryServerInterceptor) caller {
 	}
 }
 
-func (s *service) overGRPC(r *rig, intercept grpc.UnaryServerInterceptor, req *testpb.Request) caller {
+// serve starts a gRPC server on loopback, and returns a client of it.
+func (r *rig) serve(bank testpb.BankServer, intercept grpc.ServerOption, opts ...grpc.DialOption) testpb.BankClient {
 	lis := must(net.Listen("tcp", "127.0.0.1:0"))
-	srv := grpc.NewServer(grpc.UnaryInterceptor(intercept))
-	testpb.RegisterBankServer(srv, s)
+	srv := grpc.NewServer(intercept)
+	testpb.RegisterBankServer(srv, bank)
 	go func() { _ = srv.Serve(lis) }() // a failure shows in the calls
 	r.add(srv.Stop)
-	conn := must(grpc.NewClient(lis.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials())))
+	conn := must(grpc.NewClient(lis.Addr().String(), append(opts, grpc.WithTransportCredentials(insecure.NewCredentials()))...))
 	r.add(func() { _ = conn.Close() })
-	client := testpb.NewBankClient(conn)
+	return testpb.NewBankClient(conn)
+}
+
+func (s *service) overGRPC(r *rig, intercept grpc.UnaryServerInterceptor, req *testpb.Request) caller {
+	client := r.serve(s, grpc.UnaryInterceptor(intercept))
 	return func(ctx context.Context, n int) error {
 		resp, err := client.Charge(metadata.AppendToOutgoingContext(ctx, idempotency.KeyHeader, keyOf(n)), req)
 		if err != nil {

@@ -5,11 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"slices"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
@@ -81,15 +79,8 @@ func (s *feed) Watch(_ *testpb.Request, out grpc.ServerStreamingServer[testpb.Re
 }
 
 func (b *bench) streamRate(r *rig, intercept grpc.StreamServerInterceptor, callers, size int) float64 {
-	s, lis := newFeed(size), must(net.Listen("tcp", "127.0.0.1:0"))
-	srv := grpc.NewServer(grpc.StreamInterceptor(intercept))
-	testpb.RegisterBankServer(srv, s)
-	go func() { _ = srv.Serve(lis) }() // a failure shows in the calls
-	r.add(srv.Stop)
-	conn := must(grpc.NewClient(lis.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials())))
-	r.add(func() { _ = conn.Close() })
-
-	client, made := testpb.NewBankClient(conn), make([]int, callers)
+	s := newFeed(size)
+	client, made := r.serve(s, grpc.StreamInterceptor(intercept)), make([]int, callers)
 	call := func(ctx context.Context, who, _ int) error {
 		made[who]++
 		in, err := client.Watch(metadata.AppendToOutgoingContext(ctx, idempotency.KeyHeader, keyOf(made[who]*callers+who)), usualRequest)
@@ -103,8 +94,8 @@ func (b *bench) streamRate(r *rig, intercept grpc.StreamServerInterceptor, calle
 		}
 		return err
 	}
-	warmUp := drive(callers, during(b.span/4), call)
-	res := drive(callers, during(b.span), call)
+	warmUp := r.drive(callers, during(b.span/4), call)
+	res := r.drive(callers, during(b.span), call)
 	if runs, want := int(s.runs.Load()), warmUp.calls+res.calls; runs != want {
 		check(fmt.Errorf("the handler ran %d times, not %d", runs, want))
 	}

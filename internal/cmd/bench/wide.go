@@ -1,14 +1,9 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"time"
 
-	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/retry"
-	"google.golang.org/grpc"
-
-	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/fingerprint"
 	"github.com/idempotency/idempotency/internal/testpb"
 )
@@ -67,29 +62,4 @@ func (b *bench) fingerprints() {
 			return b.nanosPerCall(func() { must(fingerprint.Of(shape.request, nil)) })
 		})
 	}
-}
-
-// clients has as its baseline an interceptor that only adds a UUID.
-func (b *bench) clients() {
-	sent := func(context.Context, string, any, any, *grpc.ClientConn, ...grpc.CallOption) error { return nil }
-	retrying := retry.UnaryClientInterceptor(retry.WithMax(5))
-	addUUIDAndRetry := func(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, _ ...grpc.CallOption) error {
-		return retrying(withUUID(ctx), method, req, reply, cc, invoker)
-	}
-	compare := func(name string, interceptors map[side]grpc.UnaryClientInterceptor) {
-		b.row(name, "ns", func(s side) float64 {
-			intercept := interceptors[s]
-			return b.nanosPerCall(func() {
-				check(intercept(background, testpb.Bank_Charge_FullMethodName, usualRequest, nil, nil, sent))
-			})
-		})
-	}
-	compare("UnaryClientInterceptor", map[side]grpc.UnaryClientInterceptor{
-		baseline: addUUID,
-		library:  idempotency.UnaryClientInterceptor(),
-	})
-	compare("RetryClientInterceptor", map[side]grpc.UnaryClientInterceptor{
-		baseline: addUUIDAndRetry,
-		library:  idempotency.RetryClientInterceptor(),
-	})
 }
