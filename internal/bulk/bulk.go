@@ -24,11 +24,11 @@ type Func func(ctx context.Context, saves []Save)
 // Offer is what a store embeds. It exports nothing, so a public type can do that.
 type Offer struct {
 	by   store.Store
-	save Func
+	save *Func // a pointer, so that the store stays comparable
 }
 
 // NewOffer returns the offer of the store by.
-func NewOffer(by store.Store, save Func) Offer { return Offer{by, save} }
+func NewOffer(by store.Store, save Func) Offer { return Offer{by, &save} }
 
 func (o *Offer) offer() *Offer { return o }
 
@@ -36,7 +36,7 @@ func (o *Offer) offer() *Offer { return o }
 // not inherit its offer, since its own Put must not be bypassed.
 func Of(st store.Store) Func {
 	if s, ok := st.(interface{ offer() *Offer }); ok && s.offer().by == st {
-		return s.offer().save
+		return *s.offer().save
 	}
 	return nil
 }
