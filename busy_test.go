@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/testpb"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/redisstore"
 )
@@ -85,6 +86,21 @@ func TestHandlerOnABusyServer(t *testing.T) {
 		wantEqual(t, "Close", <-closed, nil)
 		b.inspect("k", idempotency.StateUnknown)
 	})
+	simulateCase(t, "starts cancelled if its claim outlasts a shutdown", func(t *testing.T, r *rig) {
+		a := r.replica()
+		a.rush()
+		a.link.injectOnce(store.Held, func(ctx context.Context, _ store.Record, send sender) (store.Record, error) {
+			time.Sleep(time.Millisecond)
+			return send(ctx)
+		})
+		r.script(func(ctx context.Context, _ *testpb.Response) error { return context.Cause(ctx) })
+		res := inBackground(func() result { return a.charge("k") })
+		synctest.Wait()
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Microsecond)
+		defer cancel()
+		wantText(t, a.guard.Close(ctx), "deadline")
+		(<-res).wantRefusal(idempotency.ReasonOutcomeUnknown)
+	})
 	simulateCase(t, "is cancelled by a shutdown", func(t *testing.T, r *rig) {
 		a := r.replica()
 		a.rush()
@@ -115,20 +131,34 @@ func TestCommittedAnswersAreTidiedUpTogether(t *testing.T) {
 	})
 }
 
-func TestFewLargeAnswersAreSentWhileTheyAreSaved(t *testing.T) {
-	simulate(t, func(_ *testing.T, r *rig) {
+func TestLargeAnswerIsSentWhileItIsSaved(t *testing.T) {
+	noise := func(size int) step {
+		payload := make([]byte, size)
+		_, _ = rand.Read(payload)
+		return withPayload(payload)
+	}
+	simulateCase(t, "but only eight at once", func(t *testing.T, r *rig) {
 		a, b := r.pair()
 		a.slowSaves()
-		payload := make([]byte, 100<<10)
-		_, _ = rand.Read(payload)
-		for i, took := range []time.Duration{0, 0, 0, 0, time.Second, 0} {
-			r.script(withPayload(payload))
-			a.charge(strconv.Itoa(i)).wantFresh(i + 1).wantTook(took)
-			synctest.Wait()
+		const n = 24
+		for range n {
+			r.script(noise(100 << 10))
 		}
-		for i := range 6 {
-			b.charge(strconv.Itoa(i)).wantReplay(i + 1)
+		results := many(n, func(i int) result { return a.charge(strconv.Itoa(i)) })
+		synctest.Wait()
+		wantEqual(t, "saves of answers that have been sent", a.guard.Stats().Saving, 8)
+		for i, first := range results() {
+			wantEqual(t, "the replay", b.charge(strconv.Itoa(i)).wantReplayed(true).resp.GetReceipt(), first.resp.GetReceipt())
 		}
+		r.wantRuns(n)
+	})
+	simulateCase(t, "unless it would have to queue", func(_ *testing.T, r *rig) {
+		a := r.replica()
+		a.slowSaves()
+		r.script(noise(3<<20), noise(3<<20), noise(3<<20), noise(100<<10))
+		defer many(3, func(i int) result { return a.charge(strconv.Itoa(i)) })()
+		synctest.Wait()
+		a.charge("k").wantFresh(4).wantTook(2 * time.Second)
 	})
 }
 

@@ -13,9 +13,10 @@ type Save struct {
 	ID   store.ID
 	Old  store.Version
 	Next store.Record
-	// Written says that it has been done. If not, it may or may not have been,
-	// and a Put finds out.
+	// Written says that it has been done, and Err that it may or may not have been.
+	// With neither, it has met another record, and a Put finds out which.
 	Written bool
+	Err     error
 }
 
 // Func tries each save once, and returns by ctx's deadline.

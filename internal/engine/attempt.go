@@ -76,7 +76,9 @@ func (a *Attempt) start() {
 		ctx, a.stopDeadline = context.WithDeadline(ctx, deadline.Add(p.Grace))
 	}
 	a.Context, a.cancel = context.WithCancelCause(ctx)
-	a.countRunning(1)
+	if a.countRunning(1); a.engine.admission.handlers.Err() != nil {
+		a.cancel(errShutdown) // now, since a watch would do so only once the handler has begun
+	}
 	// The wait must be nothing beside the times that it puts off.
 	if min(p.Lease, p.Grace) < 250*watchWait || !a.engine.unwatched.join(a) {
 		a.watch()

@@ -2,23 +2,20 @@ package engine
 
 import (
 	"context"
-	"sync/atomic"
 
 	"github.com/idempotency/idempotency/internal/bulk"
 )
 
 // The bounds on saves that go on after their callers have been answered.
 const (
-	maxBehind      = 1024
-	maxLargeBehind = 4
-	maxBehindSize  = 1 << 20
+	maxBehind     = 1024
+	maxBehindSize = 1 << 20
 )
 
 // behind makes the saves that go on after their callers have been answered.
 type behind struct {
 	saver *saver
-	bulk  bulk.Func    // nil unless the store offers one
-	large atomic.Int64 // of the saves under way
+	bulk  bulk.Func // nil unless the store offers one
 
 	uncommitted, committed convoy[lateSave]
 }
@@ -28,6 +25,7 @@ type lateSave struct {
 	events reporter
 	lease  *lease
 	record []byte
+	leave  func()          // gives up its place at the gate
 	tried  chan<- struct{} // closed after the first try, unless it is nil
 }
 
@@ -40,11 +38,7 @@ func newBehind(s *saver) *behind {
 
 // crowded reports whether the caller of an answer of size should wait for its save.
 func (b *behind) crowded(size int) bool {
-	pending := b.saver.count.Load()
-	if size > largeAnswer && (size > maxBehindSize || b.large.Load()+pending >= maxLargeBehind) {
-		return true
-	}
-	return b.saver.saving.Load()+pending >= maxBehind
+	return size > maxBehindSize || b.saver.saving.Load()+b.saver.count.Load() >= maxBehind
 }
 
 func (b *behind) save(late lateSave, committed bool) {
@@ -55,12 +49,9 @@ func (b *behind) save(late lateSave, committed bool) {
 	s.saving.Add(1)
 	s.remember(late.lease, late.record)
 	s.admission.hold()
-	switch {
-	case len(late.record) > largeAnswer:
-		b.large.Add(1)
-		go b.saveLarge(late)
-	case late.tried != nil, !c.join(late): // The next step is waiting for one that has a channel.
-		go b.saveOne(late)
+	// The next step is waiting for one that has a channel.
+	if late.tried != nil || len(late.record) > largeAnswer || !c.join(late) {
+		go b.saveOne(late, nil)
 	}
 }
 
@@ -76,27 +67,25 @@ func (b *behind) saveAll(all []lateSave) {
 	}
 	for i := range all {
 		if !saves[i].Written {
-			go b.saveOne(all[i])
+			go b.saveOne(all[i], saves[i].Err)
 			continue
 		}
 		all[i].lease.stop()
 		b.saver.forget(all[i].lease)
-		b.done()
+		b.done(&all[i])
 	}
 }
 
-func (b *behind) saveLarge(late lateSave) {
-	defer b.large.Add(-1)
-	b.saveOne(late)
-}
-
-func (b *behind) saveOne(late lateSave) {
-	defer b.done()
-	if late.tried != nil {
-		defer close(late.tried)
-	}
+// saveOne makes the first try, unless that has been made and has failed.
+func (b *behind) saveOne(late lateSave, failure error) {
+	defer b.done(&late)
 	l := late.lease
-	next, rec, err := b.saver.saveAnswer(late.ctx, &late.events, l, len(late.record), func() []byte { return late.record })
+	next := l.answered(late.record)
+	if failure != nil {
+		b.saver.postpone(&late.events, l, next, failure)
+		return
+	}
+	rec, err := b.saver.save(late.ctx, &late.events, l, next)
 	if err != nil {
 		return
 	}
@@ -105,7 +94,10 @@ func (b *behind) saveOne(late lateSave) {
 	}
 }
 
-func (b *behind) done() {
+func (b *behind) done(late *lateSave) {
+	if late.leave(); late.tried != nil {
+		close(late.tried)
+	}
 	b.saver.saving.Add(-1)
 	b.saver.admission.leave()
 }

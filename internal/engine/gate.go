@@ -36,18 +36,31 @@ func newGate() *gate {
 // enter waits for room for an answer of size, and fails only if ctx ends first.
 // After that, leave must be called.
 func (g *gate) enter(ctx context.Context, scope string, size int) (leave func(), err error) {
+	leave, ok := g.take(scope, size, func(s *semaphore.Weighted, places int64) bool { return s.Acquire(ctx, places) == nil })
+	if !ok {
+		err = fmt.Errorf("waiting behind other large answers: %w", ctx.Err())
+	}
+	return leave, err
+}
+
+// tryEnter is enter for an answer that may not wait, nor pass others that do.
+func (g *gate) tryEnter(scope string, size int) (leave func(), ok bool) {
+	return g.take(scope, size, (*semaphore.Weighted).TryAcquire)
+}
+
+func (g *gate) take(scope string, size int, acquire func(*semaphore.Weighted, int64) bool) (leave func(), ok bool) {
 	if size <= largeAnswer {
-		return func() {}, nil
+		return func() {}, true
 	}
 	places, own := int64(min(max(size>>20, 1), scopePlaces)), g.use(scope, 1)
-	if err = own.Acquire(ctx, places); err == nil {
-		if err = g.all.Acquire(ctx, places); err == nil {
-			return func() { g.all.Release(places); own.Release(places); g.use(scope, -1) }, nil
+	if acquire(own, places) {
+		if acquire(g.all, places) {
+			return func() { g.all.Release(places); own.Release(places); g.use(scope, -1) }, true
 		}
 		own.Release(places)
 	}
 	g.use(scope, -1)
-	return func() {}, fmt.Errorf("waiting behind other large answers: %w", err)
+	return func() {}, false
 }
 
 // use counts a scope's users, and keeps its queue while it has any.

@@ -92,10 +92,20 @@ func (c *call) replyWhileSaving(l *lease, ending Ending, answer Answer) (Result,
 	}) {
 		return Result{}, false
 	}
+	// An answer that has been sent must not have to queue for its save.
+	leave, entered := e.saver.gate.tryEnter(c.Scope, answer.Size())
+	if !entered {
+		return Result{}, false
+	}
+	defer func() {
+		if !l.ending() { // its encoding panicked
+			leave()
+		}
+	}()
 	if !committed {
 		res = Result{Tell: TellOwn, record: e.saver.seal(&c.events, l, answer)}
 	}
-	e.behind.save(lateSave{c.storeCtx, c.events, l, res.record, c.steps.saving()}, committed)
+	e.behind.save(lateSave{c.storeCtx, c.events, l, res.record, leave, c.steps.saving()}, committed)
 	return res, true
 }
 

@@ -126,7 +126,12 @@ func (s *saver) drop(events *reporter, l *lease, cause error) []byte {
 func (s *saver) saveEnding(ctx context.Context, events *reporter, l *lease, ending Ending, a Answer) (next, rec store.Record, err error) {
 	switch ending {
 	case Answered:
-		return s.saveAnswer(ctx, events, l, a.Size(), func() []byte { return s.seal(events, l, a) })
+		leave, err := s.awaitTurn(ctx, l.claim.Scope, a.Size())
+		defer leave()
+		if next = l.answered(s.seal(events, l, a)); err != nil {
+			s.postpone(events, l, next, err)
+			return next, rec, err
+		}
 	case Undone:
 		next = l.undone()
 	default:
@@ -135,18 +140,6 @@ func (s *saver) saveEnding(ctx context.Context, events *reporter, l *lease, endi
 			failure = nil
 		}
 		next = l.abandoned(causes[ending], failure)
-	}
-	rec, err = s.save(ctx, events, l, next)
-	return next, rec, err
-}
-
-// saveAnswer is save for an answer of about size. It asks for the record in its turn.
-func (s *saver) saveAnswer(ctx context.Context, events *reporter, l *lease, size int, record func() []byte) (next, rec store.Record, err error) {
-	leave, err := s.awaitTurn(ctx, l.claim.Scope, size)
-	defer leave()
-	if next = l.answered(record()); err != nil {
-		s.postpone(events, l, next, err)
-		return next, rec, err
 	}
 	rec, err = s.save(ctx, events, l, next)
 	return next, rec, err

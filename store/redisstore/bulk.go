@@ -2,6 +2,7 @@ package redisstore
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -73,14 +74,20 @@ func (s *Store) saveBundle(ctx context.Context, to *batch.Batcher[op], saves []k
 		swaps[i], buf = swapOp(save.key, head, value, save.Next.TTL), value[len(value):]
 	}
 	sent := time.Since(origin)
-	if to.Do(ctx, &op{swaps: swaps}, size) != nil {
-		return // The bundle may still be in use.
-	}
+	unanswered := to.Do(ctx, &op{swaps: swaps}, size) // If so, the bundle may still be in use.
 	for i, save := range saves {
-		if save.Written = swaps[i].err == nil && !swaps[i].refused; save.Written {
+		err := unanswered
+		if err == nil {
+			err = swaps[i].err
+		}
+		if err != nil {
+			save.Err = fmt.Errorf("redisstore: put: %w", err)
+		} else if save.Written = !swaps[i].refused; save.Written {
 			s.watcher.journal.add(save.ID, &write{old: save.Old, next: save.Next, value: swaps[i].value.bytes}, sent)
 		}
 	}
-	clear(swaps)
-	spareBundles.Put(b)
+	if unanswered == nil {
+		clear(swaps)
+		spareBundles.Put(b)
+	}
 }

@@ -54,8 +54,8 @@ func TestBulkSavesEndAtTheirDeadline(t *testing.T) {
 	defer cancel()
 	bulk.Of(s)(ctx, saves)
 	for i, save := range saves {
-		if save.Written {
-			t.Errorf("save %d counts as written", i)
+		if save.Written || save.Err == nil {
+			t.Errorf("save %d: Written is %v, and Err is %v", i, save.Written, save.Err)
 		}
 	}
 }
