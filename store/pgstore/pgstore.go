@@ -96,17 +96,19 @@ func (s *Store) Close() {
 
 // statements is the SQL that a store sends, with its names filled in.
 type statements struct {
-	get, put, sweep, scan   string
-	finish, create, replace txStatement
+	get, put, putNew, sweep, scan string
+	finish, create, replace       txStatement
 }
 
 func newStatements(n names) statements {
 	insertAnswer := `INSERT INTO ` + n.object("") + ` AS r (id, expires_at, state, data)
-		VALUES ($1::uuid, clock_timestamp() + $3::bigint * interval '1 millisecond', 3, $2::bytea)
+		VALUES (` + lockedID(`$1::uuid`) + `, clock_timestamp() + $3::bigint * interval '1 millisecond', 3, $2::bytea)
 		ON CONFLICT (id) `
+	put := `SELECT * FROM ` + n.object("_put") + `($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`
 	return statements{
 		get:    `SELECT * FROM ` + n.object("_get") + `($1, $2)`,
-		put:    `SELECT * FROM ` + n.object("_put") + `($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`,
+		put:    put,
+		putNew: unlessLocked(put),
 		finish: txStatement{sql: `SELECT true WHERE ` + n.object("_finish") + `($1::uuid, $2::uuid, $3::bytea, $4::bigint)`},
 		create: txStatement{insertAnswer + `DO NOTHING`, ` RETURNING true`},
 		// A claim that has expired still counts while its committed answer has not.

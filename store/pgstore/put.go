@@ -15,7 +15,7 @@ import (
 )
 
 // Put implements [store.Store]. It fails with [store.ErrBusy] rather than wait
-// for a transaction in which a handler has completed the record. A Done record
+// for a transaction in which a handler has completed or created the record. A Done record
 // comes back with its TTL.
 func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
 	if next.State < store.Held || next.State > store.Done {
@@ -118,14 +118,31 @@ func (s *Store) sendPuts(ctx context.Context, ops []*putOp) {
 	})
 	left, err := s.create(ctx, distinct, found)
 	if err == nil && len(left) > 0 {
-		err = s.transact(ctx, s.sql.put, putArgs(left), into(found))
+		left, err = s.putAll(ctx, left, found)
 	}
 	for _, op := range ops {
-		// The shortcut's writes stand even if the put function fails.
+		// The other results stand even if the put function fails.
 		if op.found = found[op.id]; err != nil && slices.ContainsFunc(left, func(l *putOp) bool { return l.id == op.id }) {
 			op.err = err
 		}
 	}
+}
+
+// putAll gives sorted operations to the put function, without those whose ids handlers
+// have locked. It puts each result in found, and returns the operations that have failed.
+func (s *Store) putAll(ctx context.Context, ops []*putOp, found map[store.ID]store.Entry) (failed []*putOp, _ error) {
+	for before := 0; len(ops) != before && len(ops) > 0; {
+		sql := s.sql.put
+		if ops[0].kind() == creation {
+			sql = s.sql.putNew
+		}
+		if err := s.transact(ctx, sql, putArgs(ops), into(found)); err != nil {
+			return ops, err
+		}
+		before = len(ops)
+		ops = slices.DeleteFunc(ops, func(op *putOp) bool { return found[op.id].Size == skipped })
+	}
+	return nil, nil
 }
 
 // putArgs turns sorted operations into the arguments of the put function.

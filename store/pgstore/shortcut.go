@@ -40,11 +40,12 @@ func newShortcuts(n names) *shortcuts {
 	}
 	return &shortcuts{
 		// The function does not start if every key is new.
-		get:       `SELECT * FROM ` + n.object("_get") + `($1, $2) WHERE EXISTS (SELECT FROM ` + records + ` WHERE id = ANY ($1))`,
-		createOne: create(`VALUES ($1, $2, $3, $4, clock_timestamp() + $5, clock_timestamp() + $6, $7)`, `$1`),
+		get: `SELECT * FROM ` + n.object("_get") + `($1, $2) WHERE EXISTS (SELECT FROM ` + records + ` WHERE id = ANY ($1))`,
+		createOne: create(`SELECT $1::uuid, $2::smallint, $3::uuid, $4::bigint, clock_timestamp() + $5, clock_timestamp() + $6, $7::bytea
+			WHERE `+mayInsert(`$1`), `$1`),
 		createMany: create(`SELECT id, state, owner, rev, clock_timestamp() + lease, clock_timestamp() + ttl, data
 			FROM unnest($1::uuid[], $2::smallint[], $3::uuid[], $4::bigint[], $5::interval[], $6::interval[], $7::bytea[])
-			AS n (id, state, owner, rev, lease, ttl, data)`, `ANY ($1)`),
+			AS n (id, state, owner, rev, lease, ttl, data) WHERE `+mayInsert(`id`), `ANY ($1)`),
 		// The fold function's work, for the answers that it can see and lock. They are
 		// durable already, so a crash may undo it.
 		fold: fmt.Sprintf(`WITH moved AS (

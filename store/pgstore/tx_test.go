@@ -234,6 +234,55 @@ func TestCreateAfterAnothersCommitIsRefused(t *testing.T) {
 	})
 }
 
+func TestOpenCreationHoldsUpNobody(t *testing.T) {
+	test := func(t *testing.T, st *pgstore.Store, begin func() pgx.Tx) {
+		id, expired := store.ID(random()), store.ID(random())
+		short := done("expired")
+		short.TTL = time.Millisecond
+		put(t, st, expired, store.Version{}, short)
+		awaitExpiry(t, st, expired)
+		tx := begin()
+		for _, id := range []store.ID{id, expired} {
+			check(t, st.InTx(tx).(store.CreatingTx).Create(t.Context(), id, committed.Data, committed.TTL))
+		}
+
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		var wg sync.WaitGroup
+		for range 20 {
+			for _, id := range []store.ID{id, expired} {
+				for _, duplicate := range []store.Record{held(), done("declined")} {
+					wg.Go(func() {
+						if got, err := st.Put(ctx, id, store.Version{}, duplicate); !errors.Is(err, store.ErrBusy) {
+							t.Errorf("a duplicate got %+v, %v, want ErrBusy", got, err)
+						}
+					})
+				}
+			}
+			wg.Go(func() {
+				other, old := store.ID(random()), store.Version{}
+				first := held()
+				for _, next := range []store.Record{first, renewed(first), done("other")} {
+					_, err := st.Put(ctx, other, old, next)
+					if got, _ := st.Get(ctx, other); err != nil || !got.Is(next) {
+						t.Errorf("another key is %+v after error %v, want %+v", got, err, next)
+					}
+					old = next.Version
+				}
+			})
+		}
+		wg.Wait()
+		check(t, tx.Commit(t.Context()))
+		expect(t, st, id, committed)
+		expect(t, st, expired, committed)
+	}
+	inEachMode(t, test)
+	t.Run("behind PgBouncer", func(t *testing.T) {
+		pool := connect(t, behindPgBouncer(t), func(cfg *pgxpool.Config) { cfg.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec })
+		test(t, open(t, pool), func() pgx.Tx { return begin(t, pool, pgx.ReadCommitted) })
+	})
+}
+
 func TestSQLDBIsNotATransaction(t *testing.T) {
 	if _, ok := any(&sql.DB{}).(pgstore.SQLTx); ok {
 		t.Error("*sql.DB satisfies SQLTx")
