@@ -350,3 +350,12 @@ func TestClose(t *testing.T) {
 		wantEqual(t, "Close", r.replica().guard.Close(ctx), nil)
 	})
 }
+
+func TestErrorThatMeetsAnOpenSingleTransactionIsInProgress(t *testing.T) {
+	simulate(t, func(_ *testing.T, r *rig) {
+		a := r.replica(idempotency.WithSingleTransaction())
+		call := a.begin("k")
+		a.link.inject(locked)
+		call.finish(errDeclined).wantRefusal(idempotency.ReasonInProgress)
+	})
+}

@@ -60,6 +60,9 @@ func (c *call) concludeUnclaimed(l *lease, ret Return, ending Ending, answer Ans
 	}
 
 	found := l.outcome(next, rec, err)
+	if errors.Is(err, store.ErrBusy) {
+		found = otherRunning // in a transaction that has not ended
+	}
 	if ret == Response && found != committed && found != otherAnswer {
 		c.events.send(Event{Decision: SaveFailed, Why: ErrNoCommit.Error(), Err: err})
 		return Result{Reason: OutcomeUnknown, Err: ErrNoCommit, Ending: Broke, Cause: CauseError, NeedsOperator: true}

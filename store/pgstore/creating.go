@@ -21,9 +21,13 @@ func mayInsert(id string) string {
 // lockKey must never change, since servers of all releases have to agree on it.
 func lockKey(id string) string { return `uuid_hash_extended(` + id + `, 0)` }
 
-// skipped is the size in the row for an id that a handler has locked. Being no
-// data's length, it has the record read afresh.
-const skipped = -1
+const (
+	// maxLocks bounds the inserts of one transaction. All sessions share one table of
+	// locks, which PostgreSQL by default sizes for this many each.
+	maxLocks = 64
+	// skipped is the size in the row for an id that a handler has locked.
+	skipped = -1
+)
 
 // unlessLocked wraps a call of the put function. If handlers have locked any of the
 // ids that it would insert, the function does not run, and the rows are for those ids.

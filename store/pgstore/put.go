@@ -76,11 +76,15 @@ func (op *putOp) kind() putKind {
 }
 
 // try sends op once and returns the record that is there afterwards.
-func (s *Store) try(ctx context.Context, op *putOp) (store.Record, error) {
+func (s *Store) try(ctx context.Context, op *putOp) (rec store.Record, err error) {
 	if err := s.send(ctx, op); err != nil {
 		return store.Record{}, err
 	}
-	rec, err := s.whole(ctx, op.found)
+	if op.found.Size == skipped {
+		rec, err = s.read(ctx, s.gets, op.id)
+	} else {
+		rec, err = s.whole(ctx, op.found)
+	}
 	if err != nil {
 		return store.Record{}, notWritten(err)
 	}
@@ -116,16 +120,31 @@ func (s *Store) sendPuts(ctx context.Context, ops []*putOp) {
 	slices.SortFunc(distinct, func(a, b *putOp) int {
 		return cmp.Or(cmp.Compare(a.kind(), b.kind()), bytes.Compare(a.id[:], b.id[:]))
 	})
-	left, err := s.create(ctx, distinct, found)
-	if err == nil && len(left) > 0 {
-		left, err = s.putAll(ctx, left, found)
+	failures := map[store.ID]error{}
+	for len(distinct) > 0 {
+		// Creations come first, so what has priority leaves with the last of them.
+		from := max(countKind(distinct, creation)-maxLocks, 0)
+		left, err := s.create(ctx, distinct[from:], found)
+		if err == nil {
+			left, err = s.putAll(ctx, left, found)
+		}
+		for _, op := range left {
+			failures[op.id] = err
+		}
+		distinct = distinct[:from]
 	}
 	for _, op := range ops {
-		// The other results stand even if the put function fails.
-		if op.found = found[op.id]; err != nil && slices.ContainsFunc(left, func(l *putOp) bool { return l.id == op.id }) {
-			op.err = err
+		op.found, op.err = found[op.id], failures[op.id]
+	}
+}
+
+func countKind(ops []*putOp, kind putKind) (n int) {
+	for _, op := range ops {
+		if op.kind() == kind {
+			n++
 		}
 	}
+	return n
 }
 
 // putAll gives sorted operations to the put function, without those whose ids handlers
@@ -147,15 +166,8 @@ func (s *Store) putAll(ctx context.Context, ops []*putOp, found map[store.ID]sto
 
 // putArgs turns sorted operations into the arguments of the put function.
 func putArgs(ops []*putOp) []any {
-	var lastNew, lastRenewal int
-	for i, op := range ops {
-		if op.kind() == creation {
-			lastNew = i + 1
-		}
-		if op.kind() != change {
-			lastRenewal = i + 1
-		}
-	}
+	lastNew := countKind(ops, creation)
+	lastRenewal := lastNew + countKind(ops, renewal)
 	return slices.Concat([]any{
 		lastNew, lastRenewal, column(ops, (*putOp).uuid),
 		column(ops, func(op *putOp) pgtype.UUID { return asUUID(op.old.Owner) }),

@@ -283,6 +283,33 @@ func TestOpenCreationHoldsUpNobody(t *testing.T) {
 	})
 }
 
+func TestClaimsTakeNoMoreThanTheirShareOfLocks(t *testing.T) {
+	t.Parallel()
+	st, pool := fresh(t)
+	execSQL(t, pool, `CREATE TABLE held (locks bigint);
+		CREATE FUNCTION count_locks() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+			INSERT INTO held SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid();
+			PERFORM pg_sleep(0.02);
+			RETURN NULL;
+		END $$;
+		CREATE TRIGGER count_locks AFTER INSERT ON idempotency_records EXECUTE FUNCTION count_locks()`)
+	const claims = 1000
+	var wg sync.WaitGroup
+	for range claims {
+		wg.Go(func() {
+			rec := held()
+			if got, err := st.Put(t.Context(), random(), store.Version{}, rec); err != nil || !got.Is(rec) {
+				t.Errorf("a claim got %+v, %v", got, err)
+			}
+		})
+	}
+	wg.Wait()
+	rows, most := number(t, pool, "SELECT count(*) FROM idempotency_records"), number(t, pool, "SELECT max(locks) FROM held")
+	if rows != claims || most > 64 {
+		t.Errorf("got %d rows, and up to %d locks in a transaction", rows, most)
+	}
+}
+
 func TestSQLDBIsNotATransaction(t *testing.T) {
 	if _, ok := any(&sql.DB{}).(pgstore.SQLTx); ok {
 		t.Error("*sql.DB satisfies SQLTx")
