@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"runtime"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -438,7 +439,14 @@ func TestMemoryIsBounded(t *testing.T) {
 	callMany(t, s, 500) // opens the connections
 	running, claim, id := random(), newClaim(), random()
 	expectWrite(t, s, running, none, claim)
-	before := liveHeap()
+	connections := func() int {
+		text, err := r.Info("connected_clients")
+		must(t, err)
+		n, err := strconv.Atoi(text)
+		must(t, err)
+		return n
+	}
+	opened, before := connections(), liveHeap()
 	for round := range keys / 300 {
 		// Answers, and claims that nobody settles, beside one that is renewed.
 		concurrently(100, func(int) {
@@ -455,8 +463,9 @@ func TestMemoryIsBounded(t *testing.T) {
 			expectWrite(t, s, id, none, newAnswer(200))
 		}
 	}
-	const connections = 256 << 10 // The driver may have opened a few more.
-	if grown := liveHeap() - before; grown > limit+connections || grown < limit/2 {
+	// The driver may have opened more connections, each with two buffers.
+	buffers := (1 + connections() - opened) * 2 * redis.DefaultPipelineBufferSize
+	if grown := liveHeap() - before; grown > limit+buffers || grown < limit/2 {
 		t.Errorf("the heap grew by %d bytes, with a limit of %d", grown, limit)
 	}
 
