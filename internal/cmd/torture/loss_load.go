@@ -156,7 +156,9 @@ func (l *lossLoad) dropReplies() error {
 // run. With resuming, some of them give up after one attempt and are resumed.
 func (l *lossLoad) expectRuns(resuming bool) error {
 	l.dropping.Store(false)
-	l.resuming.Store(resuming)
+	// A server adds 0.1 s to a key's age, so one that is resumed from just after
+	// the loss may seem to be from before it.
+	time.AfterFunc(150*time.Millisecond, func() { l.resuming.Store(resuming) })
 	l.mustRun.Store(true)
 	return nil
 }
