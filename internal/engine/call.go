@@ -51,7 +51,7 @@ func newCall(ctx context.Context, e *Engine, req *Request, id store.ID) *call {
 	c := spareCalls.Get().(*call)
 	c.Request, c.engine, c.ctx, c.storeCtx, c.id = req, e, ctx, ctx, id
 	c.events = reporter{ctx, e.report, req.Identity, req.Arrived}
-	c.waiter = waiter{all: &e.waiters, from: req.Arrived, limit: req.Policy.Wait}
+	c.waiter = waiter{all: &e.waiters, events: &c.events, from: req.Arrived, limit: req.Policy.Wait}
 	if e.notices {
 		c.storeCtx = c.events.listen(ctx)
 	}
@@ -60,7 +60,7 @@ func newCall(ctx context.Context, e *Engine, req *Request, id store.ID) *call {
 
 // end is the last use of c. Only followers may have kept a pointer into it.
 func (c *call) end() {
-	if c.endWait(); c.flight.result == nil {
+	if c.waiter.end(); c.flight.result == nil {
 		*c = call{}
 		spareCalls.Put(c)
 	}
@@ -187,13 +187,6 @@ func (c *call) pause() bool {
 	return c.waiter.pause(c.ctx)
 }
 
-// endWait reports the call's wait, if there was one.
-func (c *call) endWait() {
-	if took, waited := c.waiter.end(); waited {
-		c.events.send(Event{Decision: Waited, Why: "another attempt was running", Duration: took})
-	}
-}
-
 // acquire tries to put a claim of this call's in place of the record that it saw.
 func (c *call) acquire() {
 	if err := c.room(); err != nil {
@@ -284,7 +277,7 @@ func (c *call) giveBack() {
 // ask asks the reconciler about an unknown attempt. It writes nothing.
 func (c *call) ask() {
 	seen := &c.seen
-	c.endWait()
+	c.waiter.end()
 	c.engine.flights.markRunning(&c.flight)
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()

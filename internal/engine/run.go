@@ -12,7 +12,7 @@ func (c *call) run() Result {
 	if c.seen.record.State == store.Held {
 		c.events.send(Event{Decision: TakenOver, Why: "the earlier attempt's outcome is unknown, and the policy runs it again"})
 	}
-	c.endWait()
+	c.waiter.end()
 	e.flights.markRunning(&c.flight)
 
 	l, a := c.lease, c.newAttempt()

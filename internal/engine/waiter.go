@@ -21,9 +21,10 @@ type waiters struct{ waiting, polling atomic.Int64 }
 
 // waiter is one duplicate's time spent waiting for another attempt.
 type waiter struct {
-	all   *waiters
-	from  time.Time // when the call arrived
-	limit time.Duration
+	all    *waiters
+	events *reporter
+	from   time.Time // when the call arrived
+	limit  time.Duration
 
 	since, until time.Time // zero unless it is waiting
 	// lookBy ends the call's first look at the store, if that began behind
@@ -70,13 +71,15 @@ func (w *waiter) pause(ctx context.Context) bool {
 	return wait.Sleep(ctx, min(left, max(pollInterval, time.Duration(pollers)*pollSpacing))) == nil
 }
 
-// end ends the wait, and reports whether there was one and how long it took.
-func (w *waiter) end() (took time.Duration, waited bool) {
+// end reports the wait, if there was one.
+func (w *waiter) end() {
 	since := w.since
 	if since.IsZero() {
-		return 0, false
+		return
 	}
 	w.since = time.Time{}
 	w.all.waiting.Add(-1)
-	return time.Since(since), w.until.After(since)
+	if w.until.After(since) {
+		w.events.send(Event{Decision: Waited, Why: "another attempt was running", Duration: time.Since(since)})
+	}
 }
