@@ -57,14 +57,18 @@ func (b *behind) save(late lateSave, committed bool) {
 
 // saveAll leaves whatever is not a plain success to saveOne, since a save may be repeated.
 func (b *behind) saveAll(all []lateSave) {
-	saves := make([]bulk.Save, len(all))
-	if b.bulk != nil {
+	if b.bulk == nil {
 		for i := range all {
-			l := all[i].lease
-			saves[i] = bulk.Save{ID: l.id, Old: l.latestVersion(), Next: l.answered(all[i].record)}
+			go b.saveOne(all[i], nil)
 		}
-		b.bulk(b.saver.store.detached(context.Background()), saves)
+		return
 	}
+	saves := make([]bulk.Save, len(all))
+	for i := range all {
+		l := all[i].lease
+		saves[i] = bulk.Save{ID: l.id, Old: l.latestVersion(), Next: l.answered(all[i].record)}
+	}
+	b.bulk(b.saver.store.detached(context.Background()), saves)
 	for i := range all {
 		if !saves[i].Written {
 			go b.saveOne(all[i], saves[i].Err)
