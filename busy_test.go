@@ -36,12 +36,7 @@ func TestHandlerOnABusyServer(t *testing.T) {
 	simulateCase(t, "keeps its lease while its save fails", func(_ *testing.T, r *rig) {
 		a, b := r.pair(idempotency.WithRerun())
 		a.rush()
-		a.link.inject(func(ctx context.Context, next store.Record, send sender) (store.Record, error) {
-			if next.State == store.Done {
-				return store.Record{}, errCut
-			}
-			return send(ctx)
-		})
+		a.link.inject(dropAnswers)
 		a.charge("k").wantFresh(2)
 		time.Sleep(5 * defaultLease)
 		b.charge("k").wantRefusal(idempotency.ReasonInProgress)

@@ -62,6 +62,13 @@ func dropRequest(context.Context, store.Record, sender) (store.Record, error) {
 	return store.Record{}, errCut
 }
 
+func dropAnswers(ctx context.Context, next store.Record, send sender) (store.Record, error) {
+	if next.State == store.Done {
+		return store.Record{}, errCut
+	}
+	return send(ctx)
+}
+
 func locked(context.Context, store.Record, sender) (store.Record, error) {
 	return store.Record{}, store.ErrBusy
 }

@@ -130,12 +130,7 @@ func TestFailedSave(t *testing.T) {
 	}
 	simulateCase(t, "keeps the claim alive until it succeeds", func(_ *testing.T, r *rig) {
 		a, b := r.pair(idempotency.WithRerun())
-		a.link.inject(func(ctx context.Context, next store.Record, send sender) (store.Record, error) {
-			if next.State == store.Done {
-				return store.Record{}, errCut
-			}
-			return send(ctx)
-		})
+		a.link.inject(dropAnswers)
 		a.charge("k").wantFresh(1)
 		time.Sleep(10 * defaultLease)
 		b.charge("k").wantRefusal(idempotency.ReasonInProgress)

@@ -92,9 +92,7 @@ func (b *bench) adapterRound(callers int, resp *testpb.Response, start func(*ser
 	runtime.ReadMemStats(&before)
 	res := r.drive(callers, during(b.span), fresh)
 	runtime.ReadMemStats(&after)
-	if runs := int(s.runs.Load()); runs != res.calls {
-		check(fmt.Errorf("the handler ran %d times, not %d", runs, res.calls))
-	}
+	expect("runs of the handler", int(s.runs.Load()), res.calls)
 	return float64(res.calls) / res.elapsed.Seconds(), float64(after.Mallocs-before.Mallocs) / float64(res.calls)
 }
 

@@ -96,9 +96,7 @@ func (b *bench) streamRate(r *rig, intercept grpc.StreamServerInterceptor, calle
 	}
 	warmUp := r.drive(callers, during(b.span/4), call)
 	res := r.drive(callers, during(b.span), call)
-	if runs, want := int(s.runs.Load()), warmUp.calls+res.calls; runs != want {
-		check(fmt.Errorf("the handler ran %d times, not %d", runs, want))
-	}
+	expect("runs of the handler", int(s.runs.Load()), warmUp.calls+res.calls)
 	return float64(res.calls) / res.elapsed.Seconds()
 }
 
