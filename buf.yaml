@@ -1,10 +1,10 @@
 version: v2
 modules:
   - path: proto
-  - path: internal/testpb
+  - path: internal/dev/testpb
     lint:
       ignore:
-        - internal/testpb
+        - internal/dev/testpb
   - path: examples/payments/proto
     lint:
       use:

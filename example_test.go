@@ -15,7 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency"
-	pb "github.com/idempotency/idempotency/internal/testpb"
+	pb "github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store/memstore"
 )
 

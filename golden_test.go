@@ -17,8 +17,8 @@ import (
 	"google.golang.org/protobuf/encoding/prototext"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/internal/fingerprint"
-	"github.com/idempotency/idempotency/internal/testpb"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/memstore"
 )

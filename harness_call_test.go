@@ -17,7 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/testpb"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
 // rigService sends every unary method to the rig's handler.

@@ -19,8 +19,8 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/servers"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	"github.com/idempotency/idempotency/internal/skip"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/redisstore"

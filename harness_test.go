@@ -20,7 +20,7 @@ import (
 	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/testpb"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/memstore"
 )

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
-	"github.com/idempotency/idempotency/internal/testpb"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
 func TestLargeAnswersDoNotFillRedis(t *testing.T) {

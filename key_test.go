@@ -13,7 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/testpb"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store/memstore"
 )
 

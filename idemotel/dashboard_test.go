@@ -20,9 +20,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/idempotency/idempotency/idemotel"
-	"github.com/idempotency/idempotency/internal/servers"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
-	"github.com/idempotency/idempotency/internal/testpb"
+	"github.com/idempotency/idempotency/internal/dev/servers"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store/memstore"
 	"github.com/idempotency/idempotency/store/redisstore"
 	"github.com/idempotency/idempotency/store/tiered"

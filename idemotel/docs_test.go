@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/idempotency/idempotency/idemotel"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	"github.com/idempotency/idempotency/store/memstore"
 	"github.com/idempotency/idempotency/store/redisstore"
 	"github.com/idempotency/idempotency/store/tiered"

@@ -10,7 +10,7 @@ import (
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/idemtest"
-	"github.com/idempotency/idempotency/internal/testpb"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store/memstore"
 )
 

@@ -20,9 +20,9 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/servers"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
-	"github.com/idempotency/idempotency/internal/testpb"
+	"github.com/idempotency/idempotency/internal/dev/servers"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
 // TestIncident follows docs/operations.md. It uses the real binary, which unlike

@@ -22,10 +22,10 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/servers"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/internal/skip"
-	"github.com/idempotency/idempotency/internal/testpb"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/pgstore"
 	"github.com/idempotency/idempotency/store/redisstore"

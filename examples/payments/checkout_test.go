@@ -11,7 +11,7 @@ import (
 
 	"github.com/idempotency/idempotency"
 	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 )
 
 var (

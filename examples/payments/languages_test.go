@@ -18,8 +18,8 @@ import (
 
 	"github.com/idempotency/idempotency"
 	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
-	"github.com/idempotency/idempotency/internal/servers"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	idempotencyv1 "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 

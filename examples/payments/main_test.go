@@ -10,7 +10,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 )
 
 func wantStory(t *testing.T, args ...string) {

@@ -15,7 +15,7 @@ import (
 
 	"github.com/idempotency/idempotency"
 	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 )
 
 const monday, tuesday = "2027-01-04", "2027-01-05"

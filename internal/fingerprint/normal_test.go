@@ -19,7 +19,7 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
-	"github.com/idempotency/idempotency/internal/testpb"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
 // everyKind registers a type with a single and a repeated field of every kind but groups.

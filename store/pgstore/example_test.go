@@ -14,7 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/idempotency/idempotency"
-	pb "github.com/idempotency/idempotency/internal/testpb"
+	pb "github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store/pgstore"
 )
 

@@ -15,8 +15,8 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/idempotency/idempotency/internal/batch"
-	"github.com/idempotency/idempotency/internal/servers"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/pgstore"
 	"github.com/idempotency/idempotency/store/storetest"

@@ -7,8 +7,8 @@ import (
 
 	"github.com/idempotency/idempotency/internal/batch"
 	"github.com/idempotency/idempotency/internal/bulk"
-	"github.com/idempotency/idempotency/internal/servers"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	"github.com/idempotency/idempotency/store"
 )
 

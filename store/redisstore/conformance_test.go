@@ -6,8 +6,8 @@ import (
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
 
-	"github.com/idempotency/idempotency/internal/servers"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/redisstore"
 	"github.com/idempotency/idempotency/store/storetest"

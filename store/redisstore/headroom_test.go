@@ -5,7 +5,7 @@ import (
 	"strconv"
 	"testing"
 
-	"github.com/idempotency/idempotency/internal/servers"
+	"github.com/idempotency/idempotency/internal/dev/servers"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/redisstore"
 )

@@ -10,7 +10,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/idempotency/idempotency/internal/batch"
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 )
 
 // hook is a go-redis hook around commands and pipelines alike.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	"github.com/idempotency/idempotency/store"
 )
 

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/idempotency/idempotency/internal/servers/servertest"
+	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	"github.com/idempotency/idempotency/store"
 )
 

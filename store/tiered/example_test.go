@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency"
-	pb "github.com/idempotency/idempotency/internal/testpb"
+	pb "github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/memstore"
 	"github.com/idempotency/idempotency/store/pgstore"

@@ -1,0 +1,139 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"errors"
+	"time"
+
+	"github.com/google/uuid"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/redis/go-redis/v9"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
+)
+
+// textbook is the design that the library is measured against: hash the
+// request, claim the key, run the handler, save the response. It has no scope,
+// lease, wait, timeout or stored errors.
+//
+// A value is the request's hash, then 'P' and a token or 'D' and the response.
+type textbook struct {
+	// claim returns the value that was there, or nil if it wrote its own.
+	claim    func(ctx context.Context, key string, pending []byte) ([]byte, error)
+	complete func(ctx context.Context, key string, pending, done []byte) error
+}
+
+const textbookTTL = 24 * time.Hour
+
+func hashRequest(req proto.Message) ([sha256.Size]byte, error) {
+	wire, err := proto.MarshalOptions{Deterministic: true}.Marshal(req)
+	return sha256.Sum256(wire), err
+}
+
+func (t textbook) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	keys := metadata.ValueFromIncomingContext(ctx, idempotency.KeyHeader)
+	if len(keys) == 0 {
+		return handler(ctx, req)
+	}
+	key := info.FullMethod + ":" + keys[0]
+	hash, err := hashRequest(req.(proto.Message))
+	if err != nil {
+		return nil, err
+	}
+	var token [16]byte
+	_, _ = rand.Read(token[:])
+	pending := append(append(hash[:], 'P'), token[:]...)
+
+	found, err := t.claim(ctx, key, pending)
+	switch {
+	case err != nil:
+		return nil, err
+	case found == nil:
+	case !bytes.HasPrefix(found, hash[:]) || found[len(hash)] != 'D':
+		return nil, errors.New("the key is reused or in progress")
+	default:
+		resp := new(testpb.Response)
+		return resp, proto.Unmarshal(found[len(hash)+1:], resp)
+	}
+
+	resp, err := handler(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	done, err := proto.MarshalOptions{}.MarshalAppend(append(hash[:], 'D'), resp.(proto.Message))
+	if err != nil {
+		return nil, err
+	}
+	return resp, t.complete(ctx, key, pending, done)
+}
+
+var compareAndSet = redis.NewScript(`
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3])
+return 1`)
+
+func redisTextbook(rdb redis.UniversalClient) textbook {
+	return textbook{
+		claim: func(ctx context.Context, key string, pending []byte) ([]byte, error) {
+			found, err := rdb.SetArgs(ctx, key, pending, redis.SetArgs{Mode: "NX", Get: true, TTL: textbookTTL}).Bytes()
+			if errors.Is(err, redis.Nil) {
+				return nil, nil
+			}
+			return found, err
+		},
+		complete: func(ctx context.Context, key string, pending, done []byte) error {
+			return compareAndSet.Run(ctx, rdb, []string{key}, pending, done, textbookTTL.Milliseconds()).Err()
+		},
+	}
+}
+
+const textbookTable = `CREATE TABLE textbook (key text PRIMARY KEY, value bytea NOT NULL, expires_at timestamptz NOT NULL);
+CREATE INDEX ON textbook (expires_at)`
+
+func postgresTextbook(pool *pgxpool.Pool) textbook {
+	return textbook{
+		claim: func(ctx context.Context, key string, pending []byte) (found []byte, err error) {
+			err = pool.QueryRow(ctx, `
+				WITH claimed AS (INSERT INTO textbook VALUES ($1, $2, now() + interval '1 day') ON CONFLICT DO NOTHING RETURNING 1)
+				SELECT NULL FROM claimed UNION ALL SELECT value FROM textbook WHERE key = $1 LIMIT 1`, key, pending).Scan(&found)
+			return found, err
+		},
+		complete: func(ctx context.Context, key string, pending, done []byte) error {
+			_, err := pool.Exec(ctx, `UPDATE textbook SET value = $3, expires_at = now() + interval '1 day'
+				WHERE key = $1 AND value = $2`, key, pending, done)
+			return err
+		},
+	}
+}
+
+func withUUID(ctx context.Context) context.Context {
+	return metadata.AppendToOutgoingContext(ctx, idempotency.KeyHeader, uuid.NewString())
+}
+
+// addUUID is the least that a client's interceptor can do.
+func addUUID(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, _ ...grpc.CallOption) error {
+	return invoker(withUUID(ctx), method, req, reply, cc)
+}
+
+// insertByHand leaves it to the unique index to fail a duplicate's transaction.
+func insertByHand(ctx context.Context, tx pgx.Tx, req, resp proto.Message) error {
+	hash, err := hashRequest(req)
+	if err != nil {
+		return err
+	}
+	value, err := proto.MarshalOptions{}.MarshalAppend(hash[:], resp)
+	if err != nil {
+		return err
+	}
+	key := metadata.ValueFromIncomingContext(ctx, idempotency.KeyHeader)[0]
+	_, err = tx.Exec(ctx, "INSERT INTO textbook VALUES ($1, $2, now() + interval '1 day')", key, value)
+	return err
+}

@@ -1,0 +1,68 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
+	"github.com/idempotency/idempotency/internal/skip"
+	"github.com/idempotency/idempotency/store"
+	"github.com/idempotency/idempotency/store/redisstore"
+)
+
+// serveThroughLoss is the server of a loss round. It runs until it is killed.
+func serveThroughLoss(spec serverSpec) error {
+	slog.SetDefault(slog.New(slog.DiscardHandler))
+	listener, err := net.FileListener(os.NewFile(listenerFD, "listener"))
+	if err != nil {
+		return err
+	}
+	ctx := context.Background()
+	var opts []redisstore.Option
+	switch spec.Broken {
+	case breakNotice:
+		ctx = skip.With(ctx, skip.Watch)
+	case breakPutBack:
+		opts = append(opts, redisstore.WithPutBackMemory(0))
+	}
+	var st store.Store
+	if st, err = redisstore.New(ctx, spec.Forgetful.connect(), opts...); err != nil {
+		return err
+	}
+	if spec.Broken == breakDate {
+		st = boastful{st}
+	}
+	guard, err := idempotency.New(st, idempotency.SharedScope, steppedPolicy)
+	if err != nil {
+		return err
+	}
+	srv := grpc.NewServer(grpc.UnaryInterceptor(guard.UnaryServerInterceptor()))
+	testpb.RegisterBankServer(srv, &teller{spec: spec})
+	registerShop(srv, spec, guard)
+	fmt.Println("ready")
+	return srv.Serve(listener)
+}
+
+// teller pays, and gives each run a receipt of its own.
+type teller struct {
+	testpb.UnimplementedBankServer
+	spec serverSpec
+	runs atomic.Uint32
+}
+
+func (t *teller) Charge(_ context.Context, req *testpb.Request) (*testpb.Response, error) {
+	op, call := opID(req.GetAmount()), callID{t.spec.Process, t.runs.Add(1)}
+	must(t.spec.Ledger.append(entry{Op: op, Kind: paid, Call: call}))
+	if op.isSlow() {
+		time.Sleep(4 * phase)
+	}
+	return &testpb.Response{Receipt: fmt.Sprint(call)}, nil
+}
