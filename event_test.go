@@ -17,7 +17,6 @@ import (
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
-	"github.com/idempotency/idempotency/internal/notice"
 	"github.com/idempotency/idempotency/store"
 )
 
@@ -65,9 +64,8 @@ func TestEvents(t *testing.T) {
 	})
 	simulateCase(t, "of a failing store", func(t *testing.T, r *rig) {
 		a := r.replica()
-		a.link.injectOnce(store.Held, func(ctx context.Context, _ store.Record, _ sender) (store.Record, error) {
-			notice.CacheBypassed(ctx, context.DeadlineExceeded)
-			return store.Record{}, errCut
+		a.link.injectOnce(store.Held, func(context.Context, store.Record, sender) (store.Record, error) {
+			return store.Record{Notices: []store.Notice{{Kind: store.CacheBypassed, Err: context.DeadlineExceeded}}}, errCut
 		})
 		a.charge("k")
 		events := a.wantDecisions(idempotency.CacheBypassed, idempotency.Refused)

@@ -68,7 +68,7 @@ func New(st store.Store, scope func(context.Context) (string, error), opts ...Op
 		return nil, fmt.Errorf("idempotency: %w", err)
 	}
 	g := &Guard{config: cfg, scope: scope, engine: engine.New(engine.Config{
-		Store: st, StoreTimeout: cfg.storeTimeout, Keys: cfg.keys, Report: cfg.fromEngine, Notices: cfg.observed(), SaveFirst: cfg.saveFirst,
+		Store: st, StoreTimeout: cfg.storeTimeout, Keys: cfg.keys, Report: cfg.fromEngine, SaveFirst: cfg.saveFirst,
 	})}
 	g.door = adapter.NewDoor(adapter.Guard[Option]{KeyHeader: cfg.keyHeader, Policies: &cfg.policies, WithOptions: withOptions, Serve: g.serve})
 	return g, nil

@@ -127,7 +127,31 @@ type Record struct {
 	// only once replicas have it, on the user's request. The guard then waits for
 	// the key's answer to be saved before it sends it.
 	Replicated bool
+	// NeedsClaim is set in the result of every Get by a store that is safe only if
+	// each key is claimed through Put. The guard then never uses [CreatingTx.Create].
+	NeedsClaim bool
+	// Notices is what the store has to tell the guard's observers. Get and Put may set
+	// it beside an error too. A store that wraps another passes it on.
+	Notices []Notice
 }
+
+// Notice is something that has happened in a store, and is neither a result nor an error.
+type Notice struct {
+	Kind NoticeKind
+	// Err has the details.
+	Err error
+}
+
+// NoticeKind says what a [Notice] is about.
+type NoticeKind uint8
+
+const (
+	// CacheBypassed means that this call went on without the store's cache.
+	CacheBypassed NoticeKind = iota + 1
+	// RecordsLost means that the store has lost records, or may have. It is given once
+	// for each loss, with a call that the loss need not concern.
+	RecordsLost
+)
 
 // Is reports whether r is the outcome of writing w.
 func (r Record) Is(w Record) bool {

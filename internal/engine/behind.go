@@ -2,8 +2,6 @@ package engine
 
 import (
 	"context"
-
-	"github.com/idempotency/idempotency/internal/bulk"
 )
 
 // The bounds on saves that go on after their callers have been answered.
@@ -15,7 +13,6 @@ const (
 // behind makes the saves that go on after their callers have been answered.
 type behind struct {
 	saver *saver
-	bulk  bulk.Func // nil unless the store offers one
 
 	uncommitted, committed convoy[lateSave]
 }
@@ -30,7 +27,7 @@ type lateSave struct {
 }
 
 func newBehind(s *saver) *behind {
-	b := &behind{saver: s, bulk: bulk.Of(s.store.Store)}
+	b := &behind{saver: s}
 	b.uncommitted = convoy[lateSave]{wait: saveWait, leave: b.saveAll}
 	b.committed = convoy[lateSave]{wait: tidyWait, leave: b.saveAll}
 	return b
@@ -51,44 +48,20 @@ func (b *behind) save(late lateSave, committed bool) {
 	s.admission.hold()
 	// The next step is waiting for one that has a channel.
 	if late.tried != nil || len(late.record) > largeAnswer || !c.join(late) {
-		go b.saveOne(late, nil)
+		go b.saveOne(late)
 	}
 }
 
-// saveAll leaves whatever is not a plain success to saveOne, since a save may be repeated.
 func (b *behind) saveAll(all []lateSave) {
-	if b.bulk == nil {
-		for i := range all {
-			go b.saveOne(all[i], nil)
-		}
-		return
-	}
-	saves := make([]bulk.Save, len(all))
 	for i := range all {
-		l := all[i].lease
-		saves[i] = bulk.Save{ID: l.id, Old: l.latestVersion(), Next: l.answered(all[i].record)}
-	}
-	b.bulk(b.saver.store.detached(context.Background()), saves)
-	for i := range all {
-		if !saves[i].Written {
-			go b.saveOne(all[i], saves[i].Err)
-			continue
-		}
-		all[i].lease.stop()
-		b.saver.forget(all[i].lease)
-		b.done(&all[i])
+		go b.saveOne(all[i])
 	}
 }
 
-// saveOne makes the first try, unless that has been made and has failed.
-func (b *behind) saveOne(late lateSave, failure error) {
+func (b *behind) saveOne(late lateSave) {
 	defer b.done(&late)
 	l := late.lease
 	next := l.answered(late.record)
-	if failure != nil {
-		b.saver.postpone(&late.events, l, next, failure)
-		return
-	}
 	rec, err := b.saver.save(late.ctx, &late.events, l, next)
 	if err != nil {
 		return

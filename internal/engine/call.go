@@ -52,9 +52,6 @@ func newCall(ctx context.Context, e *Engine, req *Request, id store.ID) *call {
 	c.Request, c.engine, c.ctx, c.storeCtx, c.id = req, e, ctx, ctx, id
 	c.events = reporter{ctx, e.report, req.Identity, req.Arrived}
 	c.waiter = waiter{all: &e.waiters, events: &c.events, from: req.Arrived, limit: req.Policy.Wait}
-	if e.notices {
-		c.storeCtx = c.events.listen(ctx)
-	}
 	return c
 }
 
@@ -145,6 +142,7 @@ func (c *call) lead() Result {
 
 // read takes in what the outcome of a store call means for this request.
 func (c *call) read(rec store.Record, err error) {
+	c.events.sendNotices(rec.Notices)
 	if c.seen.read(c.engine.keys, c.id, rec, err); !c.Work.Matches(c.seen.sum) {
 		c.seen = look{state: reused}
 	}
@@ -207,6 +205,7 @@ func (c *call) acquire() {
 	var found store.Record
 	mayHold, err := c.lease.acquire(ctx, &found)
 	if mayHold {
+		c.events.sendNotices(found.Notices)
 		c.confirm(err)
 		return
 	}

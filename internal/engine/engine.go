@@ -18,9 +18,6 @@ type Config struct {
 	Keys         envelope.Keys
 	// Report gets each event, and must not panic.
 	Report func(context.Context, Event)
-	// Notices asks for the events that come from inside the store, which cost
-	// each call two allocations.
-	Notices bool
 	// SaveFirst makes every caller wait until its answer is saved.
 	SaveFirst bool
 }
@@ -119,8 +116,8 @@ func refused(reason Reason, cause error) Result {
 type Engine struct {
 	Operator
 
-	host               string
-	notices, saveFirst bool
+	host      string
+	saveFirst bool
 
 	flights   flights
 	waiters   waiters
@@ -137,8 +134,8 @@ type Engine struct {
 // New returns an engine. It starts no goroutine.
 func New(cfg Config) *Engine {
 	e := &Engine{
-		Operator: Operator{store: &timedStore{Store: cfg.Store, limit: cfg.StoreTimeout}, keys: cfg.Keys, report: cfg.Report},
-		notices:  cfg.Notices, saveFirst: cfg.SaveFirst,
+		Operator:  Operator{store: &timedStore{Store: cfg.Store, limit: cfg.StoreTimeout}, keys: cfg.Keys, report: cfg.Report},
+		saveFirst: cfg.SaveFirst,
 	}
 	e.host, _ = os.Hostname() // only a hint for operators
 	e.admission = newAdmission()

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/idempotency/idempotency/internal/notice"
+	"github.com/idempotency/idempotency/store"
 )
 
 // Decision is the kind of an event. The values are the public ones.
@@ -55,12 +55,14 @@ func (r reporter) send(e Event) {
 	r.report(r.ctx, e)
 }
 
-// listen returns a context under which the store's notices become events.
-func (r reporter) listen(ctx context.Context) context.Context {
-	ctx = notice.OnRecordsLost(ctx, func(what error) {
-		r.send(Event{Decision: RecordsLost, Why: "the store may have lost records, and this server has put back those that it had", Err: what})
-	})
-	return notice.OnCacheBypass(ctx, func(cause error) {
-		r.send(Event{Decision: CacheBypassed, Why: "the cache did not answer", Err: cause})
-	})
+// sendNotices reports what a store has said beside its result.
+func (r reporter) sendNotices(notices []store.Notice) {
+	for _, n := range notices {
+		switch n.Kind {
+		case store.CacheBypassed:
+			r.send(Event{Decision: CacheBypassed, Why: "the cache did not answer", Err: n.Err})
+		case store.RecordsLost:
+			r.send(Event{Decision: RecordsLost, Why: "the store may have lost records, and this server has put back those that it had", Err: n.Err})
+		}
+	}
 }

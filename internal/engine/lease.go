@@ -311,12 +311,6 @@ func (l *lease) unsavedAnswer() store.Record {
 	return l.answered(l.answer)
 }
 
-func (l *lease) latestVersion() store.Version {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.version
-}
-
 func (l *lease) renewalCount() int {
 	l.mu.Lock()
 	defer l.mu.Unlock()

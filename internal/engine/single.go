@@ -3,7 +3,6 @@ package engine
 import (
 	"errors"
 
-	"github.com/idempotency/idempotency/internal/notice"
 	"github.com/idempotency/idempotency/store"
 )
 
@@ -22,11 +21,11 @@ func (c *call) skipClaim() bool {
 	// The look spares a retry a run that would be rolled back. An engine's first one
 	// also learns whether its store can do without claims.
 	if e := c.engine; !h.first || !e.claimsOptional.Load() {
-		needed, before := false, c.seen.record
-		if c.read(e.store.get(notice.OnNeedsClaim(c.storeCtx, &needed), c.id)); c.seen.state != free {
+		before := c.seen.record
+		if c.read(e.store.get(c.storeCtx, c.id)); c.seen.state != free {
 			return true
 		}
-		if needed {
+		if c.seen.record.NeedsClaim {
 			c.seen.record = before
 			return false
 		}

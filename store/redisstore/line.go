@@ -5,7 +5,6 @@ import (
 	"context"
 	_ "embed"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -48,11 +47,10 @@ type line struct {
 	oneShard atomic.Bool
 }
 
-// op is a command, several swaps, or else one swap: a key's share of the swap script.
+// op is a command, or else one swap: a key's share of the swap script.
 type op struct {
-	key   string
-	cmd   redis.Cmder
-	swaps []op
+	key string
+	cmd redis.Cmder
 
 	head    []byte
 	value   payload
@@ -139,16 +137,10 @@ func (l *line) send(ctx context.Context, ops []*op) {
 	var swaps []*op
 	var asked *witness // One will do: a batch nearly always has one master and one epoch.
 	for _, o := range ops {
-		switch {
-		case o.cmd != nil:
+		if o.cmd != nil {
 			cmds = append(cmds, o.cmd)
-		case o.swaps == nil:
+		} else {
 			swaps = append(swaps, o)
-		default:
-			swaps = slices.Grow(swaps, len(o.swaps))
-			for i := range o.swaps {
-				swaps = append(swaps, &o.swaps[i])
-			}
 		}
 		asked = cmp.Or(asked, o.witness)
 	}

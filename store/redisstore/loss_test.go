@@ -19,7 +19,6 @@ import (
 	"github.com/idempotency/idempotency/internal/batch"
 	"github.com/idempotency/idempotency/internal/dev/servers"
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
-	"github.com/idempotency/idempotency/internal/notice"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/redisstore"
 )
@@ -419,13 +418,17 @@ func TestLossIsLoggedAndToldOnce(t *testing.T) {
 		t.Errorf("the log is %s", got)
 	}
 
-	expectPut(t, s, huge, none, newClaim(), store.Record{State: store.Done}) // Nobody listens to this call.
 	var told []error
-	ctx := notice.OnRecordsLost(t.Context(), func(what error) { told = append(told, what) })
 	for range 2 {
-		_, err := s.Put(ctx, random(), none, newClaim())
+		rec, err := s.Put(t.Context(), random(), none, newClaim())
 		must(t, err)
+		for _, n := range rec.Notices {
+			if n.Kind == store.RecordsLost {
+				told = append(told, n.Err)
+			}
+		}
 	}
+	expectPut(t, s, huge, none, newClaim(), store.Record{State: store.Done})
 	if len(told) != 1 || !strings.Contains(told[0].Error(), "2 answers, 1 identities and 1 claims") {
 		t.Errorf("observers were told %v", told)
 	}

@@ -10,7 +10,6 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/idempotency/idempotency/internal/batch"
-	"github.com/idempotency/idempotency/internal/bulk"
 	"github.com/idempotency/idempotency/internal/purpose"
 	"github.com/idempotency/idempotency/internal/skip"
 	"github.com/idempotency/idempotency/store"
@@ -19,7 +18,6 @@ import (
 // Store is a [store.Store] on Redis. It needs no closing: its heartbeat stops
 // when its client is closed, or when the store is garbage collected.
 type Store struct {
-	offer
 	records  *records
 	replicas *replicas // nil unless asked for
 	watcher  *watcher  // nil only in this module's own commands
@@ -57,9 +55,6 @@ func New(ctx context.Context, rdb redis.UniversalClient, opts ...Option) (*Store
 		s.watcher = newWatcher(s.records, cfg)
 		runtime.AddCleanup(s, (*watcher).stop, s.watcher)
 		s.watcher.start(ctx)
-		if s.replicas == nil {
-			s.offer = bulk.NewOffer(s, s.saveAll)
-		}
 	}
 	return s, nil
 }
@@ -83,10 +78,13 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 	if err == nil && s.replicas != nil && w.written {
 		err = s.replicate(ctx, &w)
 	}
+	notices := s.watcher.takeNotices()
 	if err != nil {
-		return store.Record{}, fmt.Errorf("redisstore: put: %w", err)
+		return store.Record{Notices: notices}, fmt.Errorf("redisstore: put: %w", err)
 	}
-	return w.found, nil
+	found := w.found
+	found.Notices = notices
+	return found, nil
 }
 
 func (s *Store) replicate(ctx context.Context, w *write) error {
@@ -108,7 +106,6 @@ func (s *Store) put(ctx context.Context, id store.ID, w *write) (err error) {
 	if s.watcher == nil {
 		return s.records.put(ctx, w)
 	}
-	defer s.watcher.tellLoss(ctx)
 	sent := time.Since(origin)
 	if w.old == (store.Version{}) || w.purpose().Acquires() {
 		if err = s.acquire(ctx, w); err == nil && w.written {

@@ -14,8 +14,8 @@ import (
 	"github.com/redis/go-redis/v9"
 	"golang.org/x/sync/singleflight"
 
-	"github.com/idempotency/idempotency/internal/notice"
 	"github.com/idempotency/idempotency/internal/wait"
+	"github.com/idempotency/idempotency/store"
 )
 
 // remapInterval is how soon an idle store finds a new master of a Cluster.
@@ -193,12 +193,14 @@ func (ws *watcher) reportLoss(marker, cause string, n tally) {
 	ws.untold.Store(&loss)
 }
 
-// tellLoss passes a loss that was found in the background to a call's observers.
-func (ws *watcher) tellLoss(ctx context.Context) {
-	if ws.untold.Load() == nil {
-		return
+// takeNotices returns a loss that was found in the background, once. ws may be nil.
+func (ws *watcher) takeNotices() []store.Notice {
+	if ws == nil {
+		return nil
 	}
-	if loss := ws.untold.Swap(nil); loss != nil && !notice.RecordsLost(ctx, *loss) {
-		ws.untold.CompareAndSwap(nil, loss)
+	loss := ws.untold.Swap(nil)
+	if loss == nil {
+		return nil
 	}
+	return []store.Notice{{Kind: store.RecordsLost, Err: *loss}}
 }

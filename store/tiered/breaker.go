@@ -7,7 +7,6 @@ import (
 
 	"github.com/sony/gobreaker/v2"
 
-	"github.com/idempotency/idempotency/internal/notice"
 	"github.com/idempotency/idempotency/internal/wait"
 )
 
@@ -70,19 +69,21 @@ func newBreaker(cooldown time.Duration) *gobreaker.TwoStepCircuitBreaker[struct{
 // cacheCall is a read, or a write that returns no value.
 type cacheCall func(context.Context) ([]byte, error)
 
-// try makes a call to the cache and reports whether it worked.
-func (s *Store) try(ctx context.Context, call cacheCall) ([]byte, bool) {
+// try makes a call to the cache. bypass is why the cache failed, and is nil if it
+// worked or the caller has left.
+func (s *Store) try(ctx context.Context, call cacheCall) (value []byte, bypass error) {
 	if ctx.Err() != nil {
-		return nil, false
+		return nil, nil
 	}
 	value, err := s.guarded(ctx, call)
-	if err != nil {
-		if ctx.Err() == nil {
-			notice.CacheBypassed(ctx, err)
-		}
-		return nil, false
+	switch {
+	case err == nil:
+		return value, nil
+	case ctx.Err() != nil:
+		return nil, nil
+	default:
+		return nil, err
 	}
-	return value, true
 }
 
 func (s *Store) guarded(ctx context.Context, call cacheCall) ([]byte, error) {

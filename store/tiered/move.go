@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency/internal/batch"
-	"github.com/idempotency/idempotency/internal/notice"
 	"github.com/idempotency/idempotency/store"
 )
 
@@ -45,7 +44,26 @@ func Move(from, to store.Store) store.Store {
 type move struct{ from, to store.Store }
 
 func (m *move) Get(ctx context.Context, id store.ID) (store.Record, error) {
-	notice.NeedsClaim(ctx)
+	call, notices := m.collectNotices()
+	rec, err := call.get(ctx, id)
+	rec.NeedsClaim, rec.Notices = true, *notices
+	return rec, err
+}
+
+func (m *move) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	call, notices := m.collectNotices()
+	rec, err := call.put(ctx, id, old, next)
+	rec.Notices = *notices
+	return rec, err
+}
+
+// collectNotices returns a copy of m for one call, which may take several calls to each store.
+func (m *move) collectNotices() (*move, *[]store.Notice) {
+	notices := new([]store.Notice)
+	return &move{from: noticeCollector{m.from, notices}, to: noticeCollector{m.to, notices}}, notices
+}
+
+func (m *move) get(ctx context.Context, id store.ID) (store.Record, error) {
 	early, cancel := halfOf(ctx)
 	defer cancel()
 	rec, fromErr := m.from.Get(early, id)
@@ -59,7 +77,7 @@ func (m *move) Get(ctx context.Context, id store.ID) (store.Record, error) {
 	return rec, nil
 }
 
-func (m *move) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+func (m *move) put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
 	// To the old store, the marker of a renewal or a save looks like a new claim.
 	ctx = batch.ForPut(ctx, old, next)
 	for {
@@ -162,4 +180,23 @@ func halfOf(ctx context.Context) (context.Context, context.CancelFunc) {
 		return context.WithTimeout(ctx, time.Until(deadline)/2)
 	}
 	return ctx, func() {}
+}
+
+// noticeCollector keeps the notices of every result of its store.
+type noticeCollector struct {
+	store.Store
+	notices *[]store.Notice
+}
+
+func (c noticeCollector) Get(ctx context.Context, id store.ID) (store.Record, error) {
+	return c.collect(c.Store.Get(ctx, id))
+}
+
+func (c noticeCollector) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	return c.collect(c.Store.Put(ctx, id, old, next))
+}
+
+func (c noticeCollector) collect(rec store.Record, err error) (store.Record, error) {
+	*c.notices = append(*c.notices, rec.Notices...)
+	return rec, err
 }

@@ -75,10 +75,10 @@ func (s *Store) Scan(ctx context.Context, q store.Query) (store.Page, error) {
 // through makes a call to the primary unless the cache has the answer, and
 // caches the answer that comes back.
 func (s *Store) through(ctx context.Context, id store.ID, askCache bool, call func() (store.Record, error)) (store.Record, error) {
-	cacheWorks := true
+	var bypass error
 	if askCache {
 		var value []byte
-		value, cacheWorks = s.try(ctx, func(ctx context.Context) ([]byte, error) { return s.cache.Get(ctx, id) })
+		value, bypass = s.try(ctx, func(ctx context.Context) ([]byte, error) { return s.cache.Get(ctx, id) })
 		if rec, ok := open(id, value); ok {
 			return rec, nil
 		}
@@ -87,9 +87,11 @@ func (s *Store) through(ctx context.Context, id store.ID, askCache bool, call fu
 	// The TTL counts from some moment after this, so the copy expires first.
 	start := time.Now()
 	rec, err := call()
-	if err != nil || !cacheWorks || rec.State != store.Done || len(rec.Data) == 0 {
-		return rec, err
+	if err == nil && bypass == nil && rec.State == store.Done && len(rec.Data) > 0 {
+		bypass = s.fill(ctx, id, rec.Data, start.Add(rec.TTL))
 	}
-	s.fill(ctx, id, rec.Data, start.Add(rec.TTL))
-	return rec, nil
+	if bypass != nil {
+		rec.Notices = append(rec.Notices, store.Notice{Kind: store.CacheBypassed, Err: bypass})
+	}
+	return rec, err
 }

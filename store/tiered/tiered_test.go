@@ -9,7 +9,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/idempotency/idempotency/internal/notice"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/memstore"
 	"github.com/idempotency/idempotency/store/tiered"
@@ -159,36 +158,51 @@ func TestDamagedValueIsAMiss(t *testing.T) {
 	})
 }
 
+// bypassLog keeps the cause of each bypass that a Put reports.
+type bypassLog struct {
+	*tiered.Store
+	causes []error
+}
+
+func (l *bypassLog) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	rec, err := l.Store.Put(ctx, id, old, next)
+	for _, n := range rec.Notices {
+		if n.Kind == store.CacheBypassed {
+			l.causes = append(l.causes, n.Err)
+		}
+	}
+	return rec, err
+}
+
 func TestBreakerOpensAndClosesByItself(t *testing.T) {
-	onFakeClock(t, func(t *testing.T, st *tiered.Store, cache *mapCache) {
-		var causes []error
-		ctx := notice.OnCacheBypass(t.Context(), func(cause error) { causes = append(causes, cause) })
+	onFakeClock(t, func(t *testing.T, tiers *tiered.Store, cache *mapCache) {
+		ctx, st := t.Context(), &bypassLog{Store: tiers}
 		cache.hung = always
 		for n := range 5 {
 			if d := timeClaim(ctx, t, st, n); d != 100*time.Millisecond {
 				t.Fatalf("waited %v for a hung cache", d)
 			}
 		}
-		expectBreaker(t, st, "open")
+		expectBreaker(t, tiers, "open")
 		if d := timeClaim(ctx, t, st, 5); d != 0 || cache.calls != 5 {
 			t.Fatalf("with the breaker open: waited %v, %d cache calls", d, cache.calls)
 		}
-		if len(causes) != 6 || !errors.Is(causes[0], context.DeadlineExceeded) {
-			t.Errorf("bypasses reported: %v", causes)
+		if len(st.causes) != 6 || !errors.Is(st.causes[0], context.DeadlineExceeded) {
+			t.Errorf("bypasses reported: %v", st.causes)
 		}
 
 		time.Sleep(1001 * time.Millisecond)
-		expectBreaker(t, st, "half-open")
+		expectBreaker(t, tiers, "half-open")
 		if d := timeClaim(ctx, t, st, 6); d != 0 {
 			t.Fatalf("waited %v for the test of the cache", d)
 		}
 		time.Sleep(100 * time.Millisecond)
-		expectBreaker(t, st, "open")
+		expectBreaker(t, tiers, "open")
 
 		cache.hung = nil
 		time.Sleep(1001 * time.Millisecond)
 		timeClaim(ctx, t, st, 7)
-		expectBreaker(t, st, "closed")
+		expectBreaker(t, tiers, "closed")
 	})
 }
 
