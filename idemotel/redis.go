@@ -11,6 +11,8 @@ import (
 	"github.com/redis/go-redis/v9"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
+
+	"github.com/idempotency/idempotency/internal/wait"
 )
 
 // infoTimeout is well inside Prometheus's default scrape timeout.
@@ -61,7 +63,8 @@ func (p *redisProbe) ask(r *reading) {
 	defer cancel()
 	askNode := func(name string, node redis.UniversalClient) error {
 		cmd := redis.NewInfoCmd(ctx, "info")
-		if err := node.Process(ctx, cmd); err != nil {
+		// In a Cluster this runs on a goroutine of the driver's, which recovers nothing.
+		if err := wait.Recover(func() error { return node.Process(ctx, cmd) }); err != nil {
 			return err
 		}
 		p.mu.Lock()
@@ -69,14 +72,16 @@ func (p *redisProbe) ask(r *reading) {
 		r.nodes[name] = cmd.Val()
 		return nil
 	}
-	var err error
-	if cluster, ok := p.rdb.(*redis.ClusterClient); ok {
-		err = cluster.ForEachMaster(ctx, func(_ context.Context, node *redis.Client) error {
+	// The wait has no limit, so that a hung request is joined and not repeated.
+	_, err := wait.For(context.Background(), func() (struct{}, error) {
+		cluster, ok := p.rdb.(*redis.ClusterClient)
+		if !ok {
+			return struct{}{}, askNode("", p.rdb)
+		}
+		return struct{}{}, cluster.ForEachMaster(ctx, func(_ context.Context, node *redis.Client) error {
 			return askNode(node.Options().Addr, node)
 		})
-	} else {
-		err = askNode("", p.rdb)
-	}
+	})
 
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -1,6 +1,7 @@
 package idemotel_test
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"strings"
@@ -134,4 +135,23 @@ func TestLossIsCounted(t *testing.T) {
 		`idempotency_events_total{event="records_lost"}`: 1,
 		`idempotency_events_total{event="executed"}`:     1,
 	})
+}
+
+// panickingHook panics in every command.
+type panickingHook struct{}
+
+func (panickingHook) DialHook(next redis.DialHook) redis.DialHook { return next }
+
+func (panickingHook) ProcessHook(redis.ProcessHook) redis.ProcessHook {
+	return func(context.Context, redis.Cmder) error { panic("in the hook") }
+}
+
+func (panickingHook) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return next
+}
+
+func TestHookThatPanicsReadsAsDown(t *testing.T) {
+	rdb := connect(t, miniredis.RunT(t).Addr())
+	rdb.AddHook(panickingHook{})
+	newRig(t, memstore.New(), idemotel.WithRedis(rdb)).scrape(t).expect(t, samples{"idempotency_redis_up": 0})
 }

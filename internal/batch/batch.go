@@ -24,9 +24,9 @@ import (
 const Large = 64 << 10
 
 const (
-	// Up to few callers each go out at once. Enough to fill a batch get no more than
-	// few in flight, since more would only be smaller. A number in between gets all
-	// that the line allows, which matters when the store is far away.
+	// With up to few callers, each is sent at once. With worthSending or more, only
+	// few batches are in flight, since more batches would only be smaller. In between,
+	// up to Config.InFlight are, which matters when the store is far away.
 	few    = 4
 	maxOps = 256
 	// worthSending is the size from which a round trip costs each member little.
@@ -35,16 +35,17 @@ const (
 	maxQueue     = 1 << 16
 	// maxUrgent is far more than the keys that one server can keep renewed.
 	maxUrgent = 1 << 20
-	// patience bounds a batch that has a member with no deadline.
-	patience = time.Minute
+	// defaultTimeout bounds a batch that has a member with no deadline.
+	defaultTimeout = time.Minute
 )
 
 var errQueueFull = errors.New("too many calls are waiting for the store")
 
-// Config describes a line to a store.
+// Config describes how operations reach a store.
 type Config[Op any] struct {
 	// Send does the operations in one round trip and leaves each one's result
-	// in it. It must not keep the slice.
+	// in it. It must not keep the slice. If it panics, each operation's caller gets
+	// an error.
 	Send func(ctx context.Context, ops []*Op)
 	// InFlight is how many batches may be under way at once.
 	InFlight int
@@ -64,7 +65,7 @@ type Batcher[Op any] struct {
 	inFlight int
 }
 
-// New returns a Batcher for the line.
+// New returns an idle Batcher.
 func New[Op any](cfg Config[Op]) *Batcher[Op] {
 	return &Batcher[Op]{cfg: cfg, urgent: queue[Op]{limit: maxUrgent}, ordinary: queue[Op]{limit: maxQueue}}
 }
@@ -83,7 +84,7 @@ func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
 		return b.Alone(ctx, op)
 	}
 	// This counts callers who are still waking from the last batch, so that a
-	// crowd is not taken for a lull and sent one by one.
+	// busy moment is not taken for a quiet one, whose calls are sent one by one.
 	callers := b.callers.Add(1)
 	defer b.callers.Add(-1)
 	q := &b.ordinary
@@ -94,7 +95,7 @@ func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
 	if callers <= int64(min(b.cfg.InFlight, few)) && b.inFlight < b.cfg.InFlight && b.queued() == 0 {
 		b.inFlight++
 		b.mu.Unlock()
-		defer b.passOn()
+		defer b.handOver()
 		return b.Alone(ctx, op)
 	}
 	if q.places >= q.limit {
@@ -110,7 +111,7 @@ func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
 
 	select {
 	case <-g.done:
-		return nil
+		return g.err
 	case <-ctx.Done():
 		return b.leave(g, place, ctx.Err())
 	}
@@ -119,14 +120,17 @@ func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
 // Alone is like Do, but gives op a round trip of its own.
 func (b *Batcher[Op]) Alone(ctx context.Context, op *Op) error {
 	if b.cfg.Prompt {
-		b.cfg.Send(ctx, []*Op{op})
-		return nil
+		return b.send(ctx, []*Op{op})
 	}
-	_, err := wait.For(ctx, func() (struct{}, error) {
-		b.cfg.Send(ctx, []*Op{op})
-		return struct{}{}, nil
-	})
+	_, err := wait.For(ctx, func() (struct{}, error) { return struct{}{}, b.send(ctx, []*Op{op}) })
 	return err
+}
+
+func (b *Batcher[Op]) send(ctx context.Context, ops []*Op) error {
+	return wait.Recover(func() error {
+		b.cfg.Send(ctx, ops)
+		return nil
+	})
 }
 
 func (b *Batcher[Op]) queued() int { return b.urgent.places + b.ordinary.places }
@@ -135,7 +139,7 @@ func deadlineOf(ctx context.Context) time.Time {
 	if deadline, ok := ctx.Deadline(); ok {
 		return deadline
 	}
-	return time.Now().Add(patience)
+	return time.Now().Add(defaultTimeout)
 }
 
 func (b *Batcher[Op]) leave(g *group[Op], place int, cause error) error {
@@ -148,8 +152,8 @@ func (b *Batcher[Op]) leave(g *group[Op], place int, cause error) error {
 	return notSent(cause)
 }
 
-// passOn gives a lone caller's place in flight to those who queued behind it.
-func (b *Batcher[Op]) passOn() {
+// handOver gives up a place in flight, to the queued operations if there are any.
+func (b *Batcher[Op]) handOver() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.queued() == 0 {
@@ -159,13 +163,18 @@ func (b *Batcher[Op]) passOn() {
 	go b.drain()
 }
 
+// drain holds a place in flight, and sends batches until the queues are empty.
 func (b *Batcher[Op]) drain() {
-	var groups []*group[Op]
-	for {
-		if groups = b.next(groups[:0]); len(groups) == 0 {
-			return
+	groups := b.next(nil)
+	defer func() {
+		if len(groups) > 0 { // Send has called runtime.Goexit.
+			finish(groups, wait.ErrGoexit)
+			b.handOver()
 		}
-		b.send(groups)
+	}()
+	for len(groups) > 0 {
+		finish(groups, b.sendGroups(groups))
+		groups = b.next(groups[:0])
 	}
 }
 
@@ -194,17 +203,23 @@ func (b *Batcher[Op]) next(groups []*group[Op]) []*group[Op] {
 	return groups
 }
 
-func (b *Batcher[Op]) send(groups []*group[Op]) {
+func (b *Batcher[Op]) sendGroups(groups []*group[Op]) error {
 	ops, deadline := groups[0].ops, groups[0].deadline
 	for _, g := range groups[1:] {
 		ops, deadline = append(ops, g.ops...), later(deadline, g.deadline)
 	}
-	if ops = slices.DeleteFunc(ops, func(op *Op) bool { return op == nil }); len(ops) > 0 {
-		ctx, cancel := context.WithDeadline(context.Background(), deadline)
-		b.cfg.Send(ctx, ops)
-		cancel()
+	ops = slices.DeleteFunc(ops, func(op *Op) bool { return op == nil })
+	if len(ops) == 0 {
+		return nil
 	}
+	ctx, cancel := context.WithDeadline(context.Background(), deadline)
+	defer cancel()
+	return b.send(ctx, ops)
+}
+
+func finish[Op any](groups []*group[Op], err error) {
 	for _, g := range groups {
+		g.err = err
 		close(g.done)
 	}
 }

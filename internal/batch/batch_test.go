@@ -3,7 +3,9 @@ package batch
 import (
 	"context"
 	"errors"
+	"runtime"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 
@@ -20,22 +22,24 @@ type trip struct {
 	ctx context.Context
 	ops []int
 	end func()
+	// abort makes Send call a function, which does not return.
+	abort chan func()
 }
 
-// line is a Batcher whose round trips the test controls. As synctest fails a
+// rig is a Batcher whose round trips the test controls. As synctest fails a
 // test that leaves a goroutine behind, each test also shows that none is.
-type line struct {
+type rig struct {
 	*Batcher[op]
 	t     *testing.T
 	trips chan trip
 }
 
-func withLine(t *testing.T, inFlight int, prompt bool, test func(*testing.T, *line)) {
+func withRig(t *testing.T, inFlight int, prompt bool, test func(*testing.T, *rig)) {
 	synctest.Test(t, func(t *testing.T) {
-		l := &line{t: t, trips: make(chan trip, 1024)}
+		l := &rig{t: t, trips: make(chan trip, 1024)}
 		l.Batcher = New(Config[op]{InFlight: inFlight, Prompt: prompt, Send: func(ctx context.Context, ops []*op) {
 			ended := make(chan struct{})
-			tr := trip{ctx: ctx, end: func() { close(ended) }}
+			tr := trip{ctx: ctx, end: func() { close(ended) }, abort: make(chan func())}
 			for _, o := range ops {
 				tr.ops = append(tr.ops, o.n)
 			}
@@ -49,6 +53,8 @@ func withLine(t *testing.T, inFlight int, prompt bool, test func(*testing.T, *li
 				for _, o := range ops {
 					o.answered = true
 				}
+			case abort := <-tr.abort:
+				abort()
 			case <-deadline:
 			}
 		}})
@@ -56,15 +62,15 @@ func withLine(t *testing.T, inFlight int, prompt bool, test func(*testing.T, *li
 	})
 }
 
-func eitherLine(t *testing.T, inFlight int, test func(*testing.T, *line)) {
-	t.Run("prompt", func(t *testing.T) { withLine(t, inFlight, true, test) })
-	t.Run("heedless", func(t *testing.T) { withLine(t, inFlight, false, test) })
+func eitherRig(t *testing.T, inFlight int, test func(*testing.T, *rig)) {
+	t.Run("prompt", func(t *testing.T) { withRig(t, inFlight, true, test) })
+	t.Run("heedless", func(t *testing.T) { withRig(t, inFlight, false, test) })
 }
 
 var errUnanswered = errors.New("the operation has no result")
 
 // call starts operation n, and returns once it is sent or queued.
-func (l *line) call(ctx context.Context, n, size int) <-chan error {
+func (l *rig) call(ctx context.Context, n, size int) <-chan error {
 	result := make(chan error, 1)
 	go func() {
 		o := &op{n: n}
@@ -79,7 +85,7 @@ func (l *line) call(ctx context.Context, n, size int) <-chan error {
 }
 
 // expect returns the next round trip, which must have left with no time passing.
-func (l *line) expect(ops ...int) trip {
+func (l *rig) expect(ops ...int) trip {
 	l.t.Helper()
 	synctest.Wait()
 	if len(l.trips) == 0 {
@@ -92,7 +98,7 @@ func (l *line) expect(ops ...int) trip {
 	return tr
 }
 
-func (l *line) expectQuiet() {
+func (l *rig) expectQuiet() {
 	l.t.Helper()
 	synctest.Wait()
 	if len(l.trips) > 0 {
@@ -100,7 +106,7 @@ func (l *line) expectQuiet() {
 	}
 }
 
-func (l *line) expectAnswered(results ...<-chan error) {
+func (l *rig) expectAnswered(results ...<-chan error) {
 	l.t.Helper()
 	for _, result := range results {
 		if err := <-result; err != nil {
@@ -109,15 +115,15 @@ func (l *line) expectAnswered(results ...<-chan error) {
 	}
 }
 
-func (l *line) expectError(result <-chan error, cause error, unsent bool) {
+func (l *rig) expectError(result <-chan error, cause error, unsent bool) {
 	l.t.Helper()
 	if err := <-result; !errors.Is(err, cause) || errors.Is(err, store.ErrNotWritten) != unsent {
 		l.t.Errorf("got %v, want %v with ErrNotWritten: %t", err, cause, unsent)
 	}
 }
 
-func TestCallsShareOnceTheLineIsBusy(t *testing.T) {
-	eitherLine(t, 2, func(t *testing.T, l *line) {
+func TestCallsShareOnceAllPlacesAreTaken(t *testing.T) {
+	eitherRig(t, 2, func(t *testing.T, l *rig) {
 		var results []<-chan error
 		for n := range 5 {
 			results = append(results, l.call(t.Context(), n, 1))
@@ -137,8 +143,8 @@ func TestCallsShareOnceTheLineIsBusy(t *testing.T) {
 	})
 }
 
-func TestLoneCallOnAPromptLineIsNotHandedOff(t *testing.T) {
-	withLine(t, 1, true, func(t *testing.T, l *line) {
+func TestLonePromptCallIsNotHandedOff(t *testing.T) {
+	withRig(t, 1, true, func(t *testing.T, l *rig) {
 		result := l.call(t.Context(), 0, 1)
 		tr := l.expect(0)
 		if tr.ctx != t.Context() {
@@ -151,7 +157,7 @@ func TestLoneCallOnAPromptLineIsNotHandedOff(t *testing.T) {
 
 func TestBatchesAreBounded(t *testing.T) {
 	for _, tc := range []struct{ size, fit int }{{1, maxOps}, {Large, maxBytes / Large}} {
-		eitherLine(t, 1, func(t *testing.T, l *line) {
+		eitherRig(t, 1, func(t *testing.T, l *rig) {
 			var ns []int
 			var results []<-chan error
 			for n := range tc.fit + 2 {
@@ -166,7 +172,7 @@ func TestBatchesAreBounded(t *testing.T) {
 }
 
 func TestLargeCallNeitherWaitsNorHoldsUp(t *testing.T) {
-	eitherLine(t, 1, func(t *testing.T, l *line) {
+	eitherRig(t, 1, func(t *testing.T, l *rig) {
 		before, small, after := l.call(t.Context(), 0, Large+1), l.call(t.Context(), 1, 1), l.call(t.Context(), 2, Large+1)
 		slow := l.expect(0)
 		l.expect(1).end()
@@ -175,4 +181,26 @@ func TestLargeCallNeitherWaitsNorHoldsUp(t *testing.T) {
 		slow.end()
 		l.expectAnswered(before)
 	})
+}
+
+func TestSendThatDoesNotReturnFailsOnlyItsOwnCalls(t *testing.T) {
+	panics := func() { panic(store.ErrNotWritten) }
+	for says, abort := range map[string]func(){"panic": panics, "ended its goroutine": runtime.Goexit} {
+		eitherRig(t, 1, func(t *testing.T, l *rig) {
+			expectFailure := func(result <-chan error, says string) {
+				if err := <-result; err == nil || !strings.Contains(err.Error(), says) || errors.Is(err, store.ErrNotWritten) {
+					t.Errorf("got %v, want an error that says %q and may have written", err, says)
+				}
+			}
+			lone, first, second := l.call(t.Context(), 0, 1), l.call(t.Context(), 1, 1), l.call(t.Context(), 2, 1)
+			l.expect(0).abort <- panics
+			expectFailure(lone, "panic")
+			shared, later := l.expect(1, 2), l.call(t.Context(), 3, 1)
+			shared.abort <- abort
+			expectFailure(first, says)
+			expectFailure(second, says)
+			l.expect(3).end()
+			l.expectAnswered(later)
+		})
+	}
 }

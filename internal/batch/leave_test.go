@@ -8,7 +8,7 @@ import (
 )
 
 func TestLeavingHarmsNobodyElse(t *testing.T) {
-	eitherLine(t, 1, func(t *testing.T, l *line) {
+	eitherRig(t, 1, func(t *testing.T, l *rig) {
 		early, leaveEarly := context.WithCancel(t.Context())
 		late, leaveLate := context.WithCancel(t.Context())
 		first := l.call(t.Context(), 0, 1)
@@ -26,7 +26,7 @@ func TestLeavingHarmsNobodyElse(t *testing.T) {
 }
 
 func TestNothingIsSentForCallersWhoHaveLeft(t *testing.T) {
-	eitherLine(t, 1, func(t *testing.T, l *line) {
+	eitherRig(t, 1, func(t *testing.T, l *rig) {
 		ctx, leave := context.WithCancel(t.Context())
 		first, queued := l.call(t.Context(), 0, 1), l.call(ctx, 1, 1)
 		leave()
@@ -40,7 +40,7 @@ func TestNothingIsSentForCallersWhoHaveLeft(t *testing.T) {
 }
 
 func TestBatchLastsForItsMostPatientMember(t *testing.T) {
-	withLine(t, 1, true, func(t *testing.T, l *line) {
+	withRig(t, 1, true, func(t *testing.T, l *rig) {
 		within := func(d time.Duration) context.Context {
 			ctx, cancel := context.WithTimeout(t.Context(), d)
 			t.Cleanup(cancel)
@@ -64,7 +64,7 @@ func TestBatchLastsForItsMostPatientMember(t *testing.T) {
 
 func TestHeedlessSendCannotHoldACaller(t *testing.T) {
 	for _, size := range []int{1, Large + 1} {
-		withLine(t, 1, false, func(t *testing.T, l *line) {
+		withRig(t, 1, false, func(t *testing.T, l *rig) {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 			defer cancel()
 			l.expectError(l.call(ctx, 0, size), context.DeadlineExceeded, false)
@@ -74,7 +74,7 @@ func TestHeedlessSendCannotHoldACaller(t *testing.T) {
 }
 
 func TestFullQueueRefusesOnlyCallsWithoutPriority(t *testing.T) {
-	withLine(t, 1, false, func(t *testing.T, l *line) {
+	withRig(t, 1, false, func(t *testing.T, l *rig) {
 		first := l.call(t.Context(), 0, 1)
 		// Places that their callers have left count too, or an outage would
 		// grow the queue without end. That also spares the test 65,536 goroutines.

@@ -36,7 +36,7 @@ func TestOnlyWritesOfAHeldKeyHavePriority(t *testing.T) {
 }
 
 func TestPriorityOvertakesTheQueue(t *testing.T) {
-	eitherLine(t, 1, func(t *testing.T, l *line) {
+	eitherRig(t, 1, func(t *testing.T, l *rig) {
 		var claims []int
 		var results []<-chan error
 		for n := range 1 + 2*maxOps {
@@ -55,7 +55,7 @@ func TestPriorityOvertakesTheQueue(t *testing.T) {
 }
 
 func TestBothQueuesShareARoundTrip(t *testing.T) {
-	withLine(t, 1, true, func(t *testing.T, l *line) {
+	withRig(t, 1, true, func(t *testing.T, l *rig) {
 		hasty, cancel := context.WithTimeout(saving(t), time.Second)
 		defer cancel()
 		gone, leave := context.WithCancel(saving(t))

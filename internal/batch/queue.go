@@ -6,7 +6,7 @@ import "time"
 // The Batcher's mutex guards it and its groups, until they are sent.
 type queue[Op any] struct {
 	groups []*group[Op]
-	// places counts those that callers have left too, so that limit bounds the
+	// places also counts operations whose callers have left, so that limit bounds the
 	// queue's memory through an outage.
 	places int
 	limit  int
@@ -20,6 +20,7 @@ type group[Op any] struct {
 	deadline time.Time // the latest among the members, so that none cuts another short
 	sent     bool
 	done     chan struct{}
+	err      error // set before done is closed, if Send did not return
 }
 
 func (g *group[Op]) hasRoom(ops, bytes int) bool {

@@ -3,6 +3,9 @@ package wait
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
 	"time"
 )
 
@@ -28,14 +31,18 @@ func Err(ctx context.Context) error {
 }
 
 // For runs fn, which may not heed ctx, and stops waiting for it when ctx ends.
-// fn then goes on alone, and its result is dropped.
+// fn then goes on alone, and its result is dropped. If fn panics or calls
+// [runtime.Goexit], For returns an error.
 func For[T any](ctx context.Context, fn func() (T, error)) (T, error) {
 	var value T
 	done := make(chan error, 1)
 	go func() {
-		var err error
-		value, err = fn()
-		done <- err
+		err := ErrGoexit
+		defer func() { done <- err }()
+		err = Recover(func() (err error) {
+			value, err = fn()
+			return err
+		})
 	}()
 	select {
 	case err := <-done:
@@ -44,4 +51,19 @@ func For[T any](ctx context.Context, fn func() (T, error)) (T, error) {
 		var zero T
 		return zero, ctx.Err()
 	}
+}
+
+// ErrGoexit stands for the result of a function that called [runtime.Goexit].
+var ErrGoexit = errors.New("the store's driver, or a hook on it, ended its goroutine")
+
+// Recover runs fn, and returns a panic in it as an error. It is for calls into a
+// driver, whose hooks are the user's code. The error does not wrap the panic's
+// value, which says nothing about whether fn had its effect.
+func Recover(fn func() error) (err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			err = fmt.Errorf("panic: %v\n%s", value, debug.Stack())
+		}
+	}()
+	return fn()
 }

@@ -58,7 +58,7 @@ var causes = map[string]string{
 }
 
 // send runs beat.lua, on the same connection as a witness's command and after it.
-func (b beat) send(ctx context.Context, l *line, t testimony) (pulse, error) {
+func (b beat) send(ctx context.Context, l *pipeliner, t testimony) (pulse, error) {
 	doubted, seenAgo := "", int64(-1)
 	if b.doubt {
 		doubted = b.epoch

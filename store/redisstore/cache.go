@@ -14,8 +14,8 @@ import (
 // Cache is the Redis side of package tiered. It decides nothing, so its server
 // may evict keys and needs no persistence. It needs no closing.
 type Cache struct {
-	line   *line
-	prefix string
+	pipeliner *pipeliner
+	prefix    string
 }
 
 // NewCache returns a cache on rdb, which may be any kind of client and stays the
@@ -24,7 +24,7 @@ type Cache struct {
 // Only [WithPrefix] applies. "cache:" follows the prefix in every key, so a
 // cache and a [Store] with the same options never touch each other's keys.
 func NewCache(rdb redis.UniversalClient, opts ...Option) *Cache {
-	return &Cache{line: newLine(rdb), prefix: newConfig(opts).prefix + "cache:"}
+	return &Cache{pipeliner: newPipeliner(rdb), prefix: newConfig(opts).prefix + "cache:"}
 }
 
 // Get returns the value for id, or nil if there is none.
@@ -32,10 +32,10 @@ func (c *Cache) Get(ctx context.Context, id store.ID) ([]byte, error) {
 	key := keyOf(c.prefix, id)
 	// A shared pipeline carries no more than the start of a large value.
 	cmd := redis.NewStringCmd(ctx, "getrange", key, 0, batch.Large)
-	err := c.line.run(ctx, key, cmd, 0)
+	err := c.pipeliner.run(ctx, key, cmd, 0)
 	if err == nil && len(cmd.Val()) > batch.Large {
 		cmd = redis.NewStringCmd(ctx, "get", key)
-		if err = c.line.alone(ctx, cmd); err == nil {
+		if err = c.pipeliner.alone(ctx, cmd); err == nil {
 			err = cmd.Err()
 		}
 	}
@@ -53,7 +53,7 @@ func (c *Cache) Get(ctx context.Context, id store.ID) ([]byte, error) {
 func (c *Cache) Set(ctx context.Context, id store.ID, value []byte, ttl time.Duration) error {
 	key := keyOf(c.prefix, id)
 	cmd := redis.NewStatusCmd(ctx, "set", key, &payload{bytes: value}, "px", ttl.Milliseconds())
-	if err := c.line.run(ctx, key, cmd, len(value)); err != nil {
+	if err := c.pipeliner.run(ctx, key, cmd, len(value)); err != nil {
 		return fmt.Errorf("redisstore: cache set: %w", err)
 	}
 	return nil

@@ -13,9 +13,9 @@
 // a witness, a short script that names the epoch. A claim is granted only if
 // that is the epoch that the store knew before it sent the claim.
 //
-// Put back. Each store keeps its recent writes in a journal in memory, and
+// Put back. Each store keeps its recent writes in a write log in memory, and
 // writes them again in a new epoch. No store grants a claim until that is over.
-// The journal never decides a call.
+// The write log never decides a call.
 //
 // Vouch. A server that has died puts nothing back. So each granted claim says
 // when the last loss was, in [store.Record.VouchedSince], and the guard treats

@@ -11,6 +11,8 @@ import (
 
 	"github.com/idempotency/idempotency/internal/batch"
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
+	"github.com/idempotency/idempotency/store"
+	"github.com/idempotency/idempotency/store/redisstore"
 )
 
 // hook is a go-redis hook around commands and pipelines alike.
@@ -90,5 +92,57 @@ func TestLargeAnswerMissingFromAReplica(t *testing.T) {
 	expectGet(t, s, id, answer)
 	if !lagged {
 		t.Error("the answer was not read with HGET")
+	}
+}
+
+func TestHookThatPanicsFailsOnlyItsCalls(t *testing.T) {
+	var broken atomic.Bool
+	var batches, heartbeats atomic.Int64
+	rdb := connect(t, servertest.Redis(t).Addr)
+	rdb.AddHook(hook(func(_ context.Context, cmds []redis.Cmder, next func() error) error {
+		if !broken.Load() {
+			return next()
+		}
+		if cmds[0].Name() == "info" {
+			heartbeats.Add(1)
+		} else if len(cmds) > 3 {
+			batches.Add(1)
+		}
+		_ = next()
+		panic("in the hook")
+	}))
+	s := open(t, rdb)
+	broken.Store(true)
+	waitUntil(t, "shared pipelines and heartbeats have panicked", func() bool {
+		concurrently(50, func(int) {
+			for call, err := range everyCall(t.Context(), s) {
+				if err == nil || !strings.Contains(err.Error(), "in the hook") || errors.Is(err, store.ErrNotWritten) {
+					t.Errorf("a %s gave %v", call, err)
+				}
+			}
+		})
+		return batches.Load() > 0 && heartbeats.Load() > 1 || t.Failed()
+	})
+	broken.Store(false)
+	for call, err := range everyCall(t.Context(), s) {
+		if err != nil {
+			t.Errorf("afterwards, a %s gave %v", call, err)
+		}
+	}
+}
+
+func TestHookThatPanicsInWait(t *testing.T) {
+	var broken atomic.Bool
+	rdb := connect(t, servertest.Redis(t).Addr)
+	rdb.AddHook(hook(func(_ context.Context, cmds []redis.Cmder, next func() error) error {
+		if broken.Load() && cmds[len(cmds)-1].Name() == "wait" {
+			panic("in the hook")
+		}
+		return next()
+	}))
+	s := open(t, rdb, redisstore.WithReplicas(1))
+	broken.Store(true)
+	if _, err := s.Put(t.Context(), random(), none, newClaim()); err == nil || !strings.Contains(err.Error(), "in the hook") {
+		t.Errorf("a claim gave %v", err)
 	}
 }

@@ -435,7 +435,7 @@ func TestLossIsLoggedAndToldOnce(t *testing.T) {
 }
 
 func TestMemoryIsBounded(t *testing.T) {
-	servertest.Slow(t, "overfills the journal")
+	servertest.Slow(t, "overfills the write log")
 	const limit, keys = 2 << 20, 30_000
 	r := servertest.Redis(t)
 	s := open(t, connect(t, r.Addr), redisstore.WithPutBackMemory(limit))

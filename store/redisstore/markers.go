@@ -25,7 +25,7 @@ type markers struct {
 }
 
 func findMarkers(ctx context.Context, rs *records) (markers, error) {
-	masters, err := rs.line.masters(ctx)
+	masters, err := rs.pipeliner.masters(ctx)
 	if err != nil {
 		return markers{}, err
 	}
@@ -33,7 +33,7 @@ func findMarkers(ctx context.Context, rs *records) (markers, error) {
 		found, limit := markers{byAddr: map[string]string{}}, maxMarkers
 		for n := 0; len(found.byAddr) < len(masters) && n < limit; n++ {
 			key := rs.prefix + "epoch:" + strconv.Itoa(n)
-			if addr, err := rs.line.addrOf(ctx, key); err != nil {
+			if addr, err := rs.pipeliner.addrOf(ctx, key); err != nil {
 				found.masterDown, limit = true, markersEach*len(masters)
 			} else if found.byAddr[addr] == "" {
 				found.byAddr[addr] = key

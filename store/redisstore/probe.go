@@ -55,10 +55,10 @@ type probe struct {
 	ids     [probeKeys]store.ID
 }
 
-func runProbe(parent context.Context, l *line, cfg config) error {
+func runProbe(parent context.Context, l *pipeliner, cfg config) error {
 	ctx, cancel := context.WithTimeout(parent, probeTimeout)
 	defer cancel()
-	p := &probe{records: &records{line: l, prefix: cfg.prefix + "probe:"}, cfg: cfg}
+	p := &probe{records: &records{pipeliner: l, prefix: cfg.prefix + "probe:"}, cfg: cfg}
 	for i := range p.ids {
 		_, _ = rand.Read(p.ids[i][:]) // never fails
 	}
@@ -98,7 +98,7 @@ func runProbe(parent context.Context, l *line, cfg config) error {
 
 // askSentinels fails if the client has sentinels and none names a master. The
 // master itself may be down.
-func askSentinels(ctx context.Context, l *line) error {
+func askSentinels(ctx context.Context, l *pipeliner) error {
 	if l.sentinel == nil {
 		return nil
 	}
@@ -123,7 +123,7 @@ func (p *probe) checkMaster(ctx context.Context, master redis.UniversalClient) e
 	switch {
 	case err != nil:
 		return err
-	case found.replica && !p.records.line.failsOver():
+	case found.replica && !p.records.pipeliner.failsOver():
 		return errReplica
 	case found.replica || p.cfg.replicas == 0:
 		return nil
@@ -150,7 +150,7 @@ func (p *probe) tryCommands(ctx context.Context) error {
 		cmd.SetFirstKeyPos(3)
 		ops = append(ops, &op{key: name, cmd: cmd})
 	}
-	if err := p.records.line.together(ctx, ops); err != nil {
+	if err := p.records.pipeliner.together(ctx, ops); err != nil {
 		return fmt.Errorf("reach Redis: %w", err)
 	}
 	for _, o := range ops {
@@ -190,7 +190,7 @@ func (p *probe) tryCall(ctx context.Context) error {
 // can be many shards. Some services then refuse a script with several keys, and
 // some proxies run it on the first key's shard, where the others are never read.
 func (p *probe) trySharing(ctx context.Context) error {
-	l := p.records.line
+	l := p.records.pipeliner
 	if l.failsOver() {
 		return nil // The kind of client says which it is.
 	}
@@ -219,12 +219,12 @@ func (p *probe) trySharing(ctx context.Context) error {
 
 func (p *probe) cleanUp(ctx context.Context) {
 	ids := p.ids[:]
-	if p.records.line.failsOver() {
+	if p.records.pipeliner.failsOver() {
 		ids = ids[:1]
 	}
 	var ops []*op
 	for _, id := range ids {
 		ops = append(ops, &op{cmd: redis.NewIntCmd(ctx, "del", p.records.key(id))})
 	}
-	_ = p.records.line.together(ctx, ops) // They expire in any case.
+	_ = p.records.pipeliner.together(ctx, ops) // They expire in any case.
 }

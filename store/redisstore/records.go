@@ -14,8 +14,8 @@ import (
 
 // records reads and writes records as Redis has them. It knows nothing of loss.
 type records struct {
-	line   *line
-	prefix string
+	pipeliner *pipeliner
+	prefix    string
 }
 
 // write is the arguments of a Put, and its result.
@@ -41,7 +41,7 @@ func (rs *records) put(ctx context.Context, w *write) error {
 	// in between.
 	for {
 		o := w.op(ctx)
-		if err := rs.line.do(ctx, o, len(w.value)); err != nil {
+		if err := rs.pipeliner.do(ctx, o, len(w.value)); err != nil {
 			return err
 		}
 		if err := rs.settle(ctx, w, o); err != nil || w.found.State != store.Absent {
@@ -77,9 +77,11 @@ func (rs *records) settle(ctx context.Context, w *write, o *op) (err error) {
 	if claim, ok := o.cmd.(*redis.StringCmd); ok {
 		// The plain command that decides a first call also finds its answer.
 		var value []byte
-		switch value, failure = claim.Bytes(); {
+		value, failure = claim.Bytes()
+		switch {
 		case failure == nil:
-			if w.found = decode(value, 0); w.found.State == store.Done {
+			w.found = decode(value, 0)
+			if w.found.State == store.Done {
 				return nil
 			}
 			refused = true // Only a read tells the lease.
@@ -99,7 +101,8 @@ func (rs *records) settle(ctx context.Context, w *write, o *op) (err error) {
 		return nil
 	case refusesWrites(failure):
 		// The server rejects even a write that would have changed nothing.
-		if w.found, _ = rs.read(ctx, w.key); w.found.State == store.Done || w.found.State != store.Absent && w.found.Version != w.old {
+		w.found, _ = rs.read(ctx, w.key)
+		if w.found.State == store.Done || w.found.State != store.Absent && w.found.Version != w.old {
 			return nil
 		}
 	}
@@ -109,7 +112,7 @@ func (rs *records) settle(ctx context.Context, w *write, o *op) (err error) {
 
 func (rs *records) read(ctx context.Context, key string) (store.Record, error) {
 	cmd := readCommand(ctx, key, "small")
-	if err := rs.line.run(ctx, key, cmd, 0); err != nil && !isNil(err) {
+	if err := rs.pipeliner.run(ctx, key, cmd, 0); err != nil && !isNil(err) {
 		return store.Record{}, afterWrite(err)
 	}
 	r, size, err := parseRead(cmd)
@@ -124,14 +127,14 @@ func (rs *records) readLarge(ctx context.Context, key string, ttl time.Duration)
 	// HGET spares Lua the copy, but a Cluster client may send it to a replica
 	// that lags. The script always goes to the master.
 	large := redis.NewStringCmd(ctx, "hget", key, hashField)
-	if err := rs.line.alone(ctx, large); err != nil {
+	if err := rs.pipeliner.alone(ctx, large); err != nil {
 		return store.Record{}, afterWrite(err)
 	}
 	if value, err := large.Bytes(); err == nil && len(value) > 0 && value[0] == tagDone {
 		return decode(value, ttl), nil
 	}
 	cmd := readCommand(ctx, key, "all")
-	if err := rs.line.alone(ctx, cmd); err != nil {
+	if err := rs.pipeliner.alone(ctx, cmd); err != nil {
 		return store.Record{}, afterWrite(err)
 	}
 	r, _, err := parseRead(cmd)

@@ -41,8 +41,8 @@ func New(ctx context.Context, rdb redis.UniversalClient, opts ...Option) (*Store
 	if err := errors.Join(cfg.validate(), checkClient(rdb)); err != nil {
 		return nil, fmt.Errorf("redisstore: %w", err)
 	}
-	l := newLine(rdb)
-	s := &Store{records: &records{line: l, prefix: cfg.prefix}}
+	l := newPipeliner(rdb)
+	s := &Store{records: &records{pipeliner: l, prefix: cfg.prefix}}
 	if cfg.replicas > 0 {
 		s.replicas = newReplicas(l, cfg.replicas)
 	}
@@ -112,12 +112,12 @@ func (s *Store) put(ctx context.Context, id store.ID, w *write) (err error) {
 			w.found.VouchedSince = s.watcher.vouchedSince()
 		}
 	} else {
-		err = s.carryOn(ctx, id, w)
+		err = s.putAsOwner(ctx, id, w)
 	}
 	// A claim that is given back must not be put back, even if it was gone already.
-	givenBack := w.next.State == store.Held && w.next.Lease <= 0 && s.watcher.journal.holds(id, w.old.Owner)
+	givenBack := w.next.State == store.Held && w.next.Lease <= 0 && s.watcher.writeLog.holds(id, w.old.Owner)
 	if err == nil && (w.written || givenBack) {
-		s.watcher.journal.add(id, w, sent)
+		s.watcher.writeLog.add(id, w, sent)
 	}
 	return err
 }
@@ -158,7 +158,7 @@ func (s *Store) acquire(ctx context.Context, w *write) error {
 		switch {
 		case w.found.State == store.Done && !w.written:
 			return nil
-		case !s.records.line.sameMaster(ctx, w.key, watch.marker):
+		case !s.records.pipeliner.sameMaster(ctx, w.key, watch.marker):
 			// The key or the marker has moved, so the wrong server was asked.
 			if err := s.watcher.remap(ctx); err != nil {
 				return unwrittenIf(!wrote, err)
@@ -179,16 +179,16 @@ func (s *Store) acquire(ctx context.Context, w *write) error {
 	}
 }
 
-// carryOn makes a write by a key's owner.
+// putAsOwner makes a write by a key's owner.
 //
 // Another owner's record normally means that the key was taken over. But after a
 // loss it may be an old one from a snapshot, or a claim that was made too early,
 // and then this owner's write takes its place as the put-back would have.
-func (s *Store) carryOn(ctx context.Context, id store.ID, w *write) error {
-	own, owner, journal := w.old, w.old.Owner, s.watcher.journal
+func (s *Store) putAsOwner(ctx context.Context, id store.ID, w *write) error {
+	own, owner, writeLog := w.old, w.old.Owner, s.watcher.writeLog
 	defer func() { w.old = own }()
 	if w.next.State == store.Released {
-		journal.forget(id, owner) // first, since a release that seems to fail may have landed
+		writeLog.forget(id, owner) // first, since a release that seems to fail may have landed
 	}
 	for r := &w.found; ; {
 		losses := s.watcher.losses.Load()
@@ -199,7 +199,7 @@ func (s *Store) carryOn(ctx context.Context, id store.ID, w *write) error {
 			w.old = own // The put-back has just restored it.
 			continue
 		}
-		if r.State == store.Done || r.Version.Owner == owner || !journal.holds(id, owner) {
+		if r.State == store.Done || r.Version.Owner == owner || !writeLog.holds(id, owner) {
 			return nil
 		}
 		now, err := s.watcher.look(ctx, w.key)
@@ -210,7 +210,7 @@ func (s *Store) carryOn(ctx context.Context, id store.ID, w *write) error {
 			w.old = r.Version
 			continue
 		}
-		journal.forget(id, owner)
+		writeLog.forget(id, owner)
 		return nil
 	}
 }

@@ -22,9 +22,9 @@ const (
 
 // repair is one store's put-back, to one master, in one epoch.
 type repair struct {
-	records *records
-	journal *journal
-	marker  string
+	records  *records
+	writeLog *writeLog
+	marker   string
 
 	// seen and seenWell are the watch's, from before the epoch.
 	seen, seenWell time.Time
@@ -32,13 +32,13 @@ type repair struct {
 	todo     []page
 	failures int  // in a row
 	needed   bool // new keys must wait: records were missing at the last look, or may be
-	done     bool // the whole journal has been written
+	done     bool // the whole write log has been written
 	restored tally
 }
 
 type tally struct{ answers, identities, claims int }
 
-func (r *repair) start() { r.todo, r.needed, r.done = r.journal.all(), true, false }
+func (r *repair) start() { r.todo, r.needed, r.done = r.writeLog.all(), true, false }
 
 // work puts records back for one stint. It reports false if Redis failed.
 func (r *repair) work() bool {
@@ -61,7 +61,7 @@ func (r *repair) work() bool {
 // claims, which another store may have replaced with an older claim, and the
 // newest answers, whose acknowledgement may have come after the start.
 func (r *repair) refresh() {
-	for _, p := range r.journal.latest() {
+	for _, p := range r.writeLog.latest() {
 		if r.putBack(p) != nil {
 			return // The next heartbeat tries again.
 		}
@@ -93,7 +93,7 @@ func (r *repair) putBack(p page) error {
 	defer cancel()
 	var attempts []attempt
 	for e := range p.entries() {
-		if key := r.records.key(e.id); r.records.line.sameMaster(ctx, key, r.marker) {
+		if key := r.records.key(e.id); r.records.pipeliner.sameMaster(ctx, key, r.marker) {
 			attempts = append(attempts, attempt{entry: e, key: key})
 		}
 	}
@@ -114,12 +114,12 @@ func (r *repair) putBack(p page) error {
 func (r *repair) write(ctx context.Context, attempts []attempt) (refused []attempt, err error) {
 	ops, sent := make([]*op, 0, len(attempts)), attempts[:0]
 	for _, a := range attempts {
-		// A claim may have ended since the journal was read.
-		if ttl := a.ttl(); ttl >= time.Millisecond && (!a.isClaim() || r.journal.holds(a.id, a.owner())) {
+		// A claim may have ended since the write log was read.
+		if ttl := a.ttl(); ttl >= time.Millisecond && (!a.isClaim() || r.writeLog.holds(a.id, a.owner())) {
 			ops, sent = append(ops, a.op(ctx, ttl)), append(sent, a)
 		}
 	}
-	if err := r.records.line.together(ctx, ops); err != nil {
+	if err := r.records.pipeliner.together(ctx, ops); err != nil {
 		return nil, err
 	}
 	for i, o := range ops {
@@ -158,7 +158,7 @@ func (r *repair) contest(ctx context.Context, refused []attempt) (winners []atte
 		}
 		ops[i] = &op{cmd: readCommand(ctx, a.key, want)}
 	}
-	if err := r.records.line.together(ctx, ops); err != nil {
+	if err := r.records.pipeliner.together(ctx, ops); err != nil {
 		return nil, err
 	}
 	for i, a := range refused {
@@ -173,7 +173,7 @@ func (r *repair) contest(ctx context.Context, refused []attempt) (winners []atte
 		if found.State == store.Released {
 			found.Lease = leaseOf(value, ttl)
 		}
-		if beats(a.record(), found, a.created, time.Since(r.seenWell)) {
+		if shouldOverwrite(a.record(), found, a.created, time.Since(r.seenWell)) {
 			a.head = append([]byte{}, value[:min(len(value), headLen)]...)
 			winners = append(winners, a)
 		}
@@ -181,12 +181,12 @@ func (r *repair) contest(ctx context.Context, refused []attempt) (winners []atte
 	return winners, nil
 }
 
-// beats reports whether a record from the journal replaces the one that Redis
+// shouldOverwrite reports whether a record from the write log replaces the one that Redis
 // has. That one may come from an old snapshot, from a write made too early after
 // the loss, or from somebody who took the key over fairly before it. Redis was
 // last known to be whole wellAgo. A release has a Lease here, which ended when it
 // was written.
-func beats(mine, found store.Record, created bool, wellAgo time.Duration) bool {
+func shouldOverwrite(mine, found store.Record, created bool, wellAgo time.Duration) bool {
 	switch {
 	case found.State == store.Done:
 		// Only an answer that needs no claim can have been written too early.

@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/idempotency/idempotency/internal/wait"
 )
 
 // maxWait keeps WAIT within go-redis's default read timeout.
@@ -19,9 +22,9 @@ const maxWait = 2 * time.Second
 // any, or to a master that has since been replaced. So each confirmation
 // checks and touches its key on the connection that then waits.
 type replicas struct {
-	line   *line
-	count  int
-	shards *shards[confirmation]
+	pipeliner *pipeliner
+	count     int
+	shards    *shards[confirmation]
 }
 
 type confirmation struct {
@@ -30,8 +33,8 @@ type confirmation struct {
 	err  error
 }
 
-func newReplicas(l *line, count int) *replicas {
-	r := &replicas{line: l, count: count}
+func newReplicas(l *pipeliner, count int) *replicas {
+	r := &replicas{pipeliner: l, count: count}
 	r.shards = newShards(l, r.send)
 	return r
 }
@@ -47,14 +50,25 @@ func (r *replicas) await(ctx context.Context, key string, value []byte) error {
 func (r *replicas) send(ctx context.Context, all []*confirmation) {
 	byMaster := map[redis.UniversalClient][]*confirmation{}
 	for _, c := range all {
-		var master redis.UniversalClient
-		if master, c.err = r.line.masterOf(ctx, c.key); c.err == nil {
-			byMaster[master] = append(byMaster[master], c)
+		master, err := r.pipeliner.masterOf(ctx, c.key)
+		if err != nil {
+			c.err = err
+			continue
 		}
+		byMaster[master] = append(byMaster[master], c)
 	}
 	var wg sync.WaitGroup
 	for master, some := range byMaster {
-		wg.Go(func() { r.confirm(ctx, master, some) })
+		wg.Go(func() {
+			// wait.For turns a hook's panic or Goexit into an error. confirm has its own time limit.
+			_, err := wait.For(context.WithoutCancel(ctx), func() (struct{}, error) {
+				r.confirm(ctx, master, some)
+				return struct{}{}, nil
+			})
+			for _, c := range some {
+				c.err = cmp.Or(err, c.err)
+			}
+		})
 	}
 	wg.Wait()
 }
@@ -71,10 +85,10 @@ func (r *replicas) confirm(ctx context.Context, master redis.UniversalClient, so
 	for i, c := range some {
 		touches[i] = pipe.Eval(ctx, touchSource, []string{c.key}, c.head)
 	}
-	wait := pipe.Do(ctx, "wait", r.count, limit.Milliseconds())
+	acks := pipe.Do(ctx, "wait", r.count, limit.Milliseconds())
 	_, _ = pipe.Exec(ctx) // each command has its own error
 
-	reached, waitErr := wait.Int()
+	reached, waitErr := acks.Int()
 	if waitErr == nil && reached < r.count {
 		waitErr = fmt.Errorf("the write reached %d of %d replicas", reached, r.count)
 	}

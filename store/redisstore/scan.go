@@ -26,7 +26,7 @@ func scanPage(ctx context.Context, rs *records, q store.Query) (store.Page, erro
 	if q.Limit <= 0 {
 		return store.Page{}, fmt.Errorf("the limit %d is not positive", q.Limit)
 	}
-	nodes, err := rs.line.masters(ctx)
+	nodes, err := rs.pipeliner.masters(ctx)
 	if err != nil || len(nodes) == 0 {
 		return store.Page{}, err
 	}
@@ -62,7 +62,7 @@ func describe(ctx context.Context, rs *records, keys []string, heldOnly bool) ([
 			ids, cmds = append(ids, id), append(cmds, readCommand(ctx, key, "none"))
 		}
 	}
-	rs.line.exec(ctx, cmds)
+	rs.pipeliner.exec(ctx, cmds)
 
 	var entries []store.Entry
 	for i, cmd := range cmds {

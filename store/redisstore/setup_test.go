@@ -133,7 +133,8 @@ func scanAll(t *testing.T, s store.Store) map[store.ID]store.Entry {
 		for _, e := range page.Entries {
 			entries[e.ID] = e
 		}
-		if q.Cursor = page.Next; q.Cursor == "" {
+		q.Cursor = page.Next
+		if q.Cursor == "" {
 			return entries
 		}
 	}

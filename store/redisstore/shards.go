@@ -24,7 +24,7 @@ type shards[Op any] struct {
 	byAddr sync.Map // of *batch.Batcher[Op]
 }
 
-func newShards[Op any](l *line, send func(context.Context, []*Op)) *shards[Op] {
+func newShards[Op any](l *pipeliner, send func(context.Context, []*Op)) *shards[Op] {
 	cfg := batch.Config[Op]{Send: send, InFlight: inFlight, Prompt: l.prompt}
 	return &shards[Op]{cfg: cfg, cluster: l.cluster, mapped: &l.mapped, shared: batch.New(cfg)}
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/idempotency/idempotency/internal/wait"
 )
 
 // watch follows the epochs of one master, and puts records back in each new one.
@@ -53,7 +55,7 @@ func (v *view) grants() bool { return v.epoch != "" && !v.repairing && v.unfit =
 
 func startWatch(parent *watcher, marker string) *watch {
 	// No server has the first witness, so the first heartbeat loads another.
-	first := newWitness(parent.records.line, marker, false)
+	first := newWitness(parent.records.pipeliner, marker, false)
 	w := &watch{parent: parent, marker: marker, witness: first, repair: &repair{}}
 	w.view.Store(&view{replaced: make(chan struct{})})
 	w.mu.Lock()
@@ -132,7 +134,11 @@ func (w *watch) run() {
 		w.publish(func(v *view) { v.epoch, v.err, v.replaced = "", retired, nil })
 		return
 	}
-	delay := w.step()
+	delay, err := wait.For(context.Background(), func() (time.Duration, error) { return w.step(), nil })
+	if err != nil { // A hook or the logger has panicked.
+		w.fail(time.Now(), err)
+		delay = beatInterval
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.hurried {
@@ -197,7 +203,7 @@ func (w *watch) begin(p pulse) {
 	// To a store that has just started, an empty Redis is no news.
 	w.isLoss = w.last.epoch != "" || p.wait > 0 && p.cause != "emptied"
 	w.repair = &repair{
-		records: w.parent.records, journal: w.parent.journal, marker: w.marker,
+		records: w.parent.records, writeLog: w.parent.writeLog, marker: w.marker,
 		seen: w.seen, seenWell: w.seenWell, done: true,
 	}
 	if w.isLoss || p.wait > 0 {
@@ -226,7 +232,7 @@ func (w *watch) fail(asked time.Time, err error) {
 func (w *watch) beat() (pulse, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), beatTimeout)
 	defer cancel()
-	l, cfg := w.parent.records.line, w.parent.cfg
+	l, cfg := w.parent.records.pipeliner, w.parent.cfg
 	master, err := l.masterOf(ctx, w.marker)
 	if err != nil {
 		return pulse{}, err

@@ -24,10 +24,10 @@ const remapInterval = 10 * time.Second
 // watcher keeps a watch on each master, and adds up what they find. It does not
 // point to its Store, which can therefore be collected.
 type watcher struct {
-	records *records
-	journal *journal
-	cfg     config
-	name    string // of this store among those on a marker
+	records  *records
+	writeLog *writeLog
+	cfg      config
+	name     string // of this store among those on a marker
 
 	// watches are by the master's address in a Cluster, and else under "". The
 	// map is replaced under mu, and never changed.
@@ -43,7 +43,7 @@ type watcher struct {
 }
 
 func newWatcher(rs *records, cfg config) *watcher {
-	ws := &watcher{records: rs, journal: newJournal(cfg.memory), cfg: cfg, name: rand.Text(), remapped: time.Now()}
+	ws := &watcher{records: rs, writeLog: newWriteLog(cfg.memory), cfg: cfg, name: rand.Text(), remapped: time.Now()}
 	ws.watches.Store(&map[string]*watch{})
 	return ws
 }
@@ -82,7 +82,7 @@ func (ws *watcher) stop() {
 // current returns the watch on key's master, if there is one yet.
 func (ws *watcher) current(ctx context.Context, key string) *watch {
 	if watches := *ws.watches.Load(); len(watches) > 0 { // so the slots are known
-		if addr, err := ws.records.line.addrOf(ctx, key); err == nil {
+		if addr, err := ws.records.pipeliner.addrOf(ctx, key); err == nil {
 			return watches[addr]
 		}
 	}
@@ -96,7 +96,7 @@ func (ws *watcher) of(ctx context.Context, key string) (*watch, error) {
 	}
 	err := ws.remap(ctx)
 	if err == nil {
-		_, err = ws.records.line.addrOf(ctx, key)
+		_, err = ws.records.pipeliner.addrOf(ctx, key)
 	}
 	if w := ws.current(ctx, key); w != nil {
 		return w, nil
@@ -156,7 +156,7 @@ func (ws *watcher) remapNow() (any, error) {
 // followCluster remaps in the background: now and then, and at once if w's master
 // has failed or changed.
 func (ws *watcher) followCluster(w *watch, failed bool) {
-	if ws.records.line.cluster == nil {
+	if ws.records.pipeliner.cluster == nil {
 		return
 	}
 	moved := ws.current(context.Background(), w.marker) != w

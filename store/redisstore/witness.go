@@ -42,7 +42,7 @@ type testimony struct {
 	policy *redis.MapStringStringCmd // nil unless asked
 }
 
-func newWitness(l *line, marker string, heedsEvictions bool) *witness {
+func newWitness(l *pipeliner, marker string, heedsEvictions bool) *witness {
 	w := &witness{marker: marker, source: witnessSource + "-- " + rand.Text(), heedsEvictions: heedsEvictions}
 	w.hash = redis.NewScript(w.source).Hash()
 	w.readsPolicy.Store(heedsEvictions && l.oneShard.Load()) // CONFIG has no key to be routed by.

@@ -119,7 +119,7 @@ func (e endpoints) connect(ctx context.Context) (_ *connection, err error) {
 		// The keys that would then be unknown are left to the loss rounds, so that
 		// here every unknown key needs another cause.
 		st, err := redisstore.New(ctx, c.rdb)
-		c.store = boastful{st}
+		c.store = undated{st}
 		return c, err
 	}
 	cfg, err := pgxpool.ParseConfig(e.PostgresURL)

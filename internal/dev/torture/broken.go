@@ -19,10 +19,10 @@ func (s ownerless) Put(ctx context.Context, id store.ID, _ store.Version, next s
 	return s.Store.Put(ctx, id, current.Version, next)
 }
 
-// boastful is a store that vouches for all time.
-type boastful struct{ store.Store }
+// undated is a store that vouches for all time.
+type undated struct{ store.Store }
 
-func (s boastful) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+func (s undated) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
 	rec, err := s.Store.Put(ctx, id, old, next)
 	rec.VouchedSince = time.Time{}
 	return rec, err

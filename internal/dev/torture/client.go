@@ -56,16 +56,16 @@ type clients struct {
 	conns  []*grpc.ClientConn
 	chains []grpc.UnaryClientInterceptor
 	counts *counts
-	gate   turnstile
+	gate   throttle
 	stop   context.CancelFunc
 	// forced is the script of every attempt that goes to a server, or zero.
 	forced [fleetSize]atomic.Uint64
 }
 
 func newClients(ctx context.Context, slots []*slot, counts *counts) (*clients, error) {
-	c := &clients{counts: counts, gate: make(turnstile, perTick)}
+	c := &clients{counts: counts, gate: make(throttle, perTick)}
 	ctx, c.stop = context.WithCancel(ctx)
-	go c.gate.turn(ctx)
+	go c.gate.run(ctx)
 	retries := []retry.CallOption{
 		retry.WithMax(4), retry.WithBackoff(retry.BackoffExponentialWithJitter(40*time.Millisecond, 0.5)),
 		// Only with this is an attempt retried after its own, shorter, deadline.

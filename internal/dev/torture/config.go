@@ -72,7 +72,8 @@ func parseFlags(args []string, output io.Writer) (config, error) {
 		return err
 	})
 	flags.Func("losses", "make Redis lose records instead: all, or a `list` from "+fmt.Sprint(losses), func(list string) (err error) {
-		if cfg.losses = losses; list != "all" {
+		cfg.losses = losses
+		if list != "all" {
 			cfg.losses, err = listOf(losses, list)
 		}
 		return err

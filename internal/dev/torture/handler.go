@@ -21,7 +21,7 @@ type service struct {
 	bank       bank
 	conn       *connection
 	downstream testpb.AnnotatedClient
-	witness    *witness
+	recorder   *recorder
 	broken     breakage
 }
 
@@ -61,7 +61,7 @@ var (
 	errScriptedDoubt   = errors.New("the script says to end in doubt")
 )
 
-// handle tells the guard how the script ended, and the witness too.
+// handle tells the guard how the script ended, and the recorder too.
 func (s *service) handle(ctx context.Context, do effect) (*testpb.Response, error) {
 	v := visitFrom(ctx)
 	a, err := s.perform(ctx, v, do)

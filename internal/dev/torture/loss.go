@@ -93,7 +93,7 @@ func (r *lossRound) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	err = r.torment(ctx, redis, load)
+	err = r.applyFaults(ctx, redis, load)
 	calls := load.stop(err != nil)
 	if err != nil {
 		return err
@@ -101,7 +101,7 @@ func (r *lossRound) run(ctx context.Context) error {
 	return r.examine(ctx, addrs, calls)
 }
 
-func (r *lossRound) torment(ctx context.Context, redis *forgetful, load *lossLoad) error {
+func (r *lossRound) applyFaults(ctx context.Context, redis *forgetful, load *lossLoad) error {
 	pause := func() error { return wait.Sleep(ctx, phase) }
 	ifServersDie := func(step func() error) func() error {
 		if r.serversDie {
@@ -180,7 +180,8 @@ func (r *lossRound) examine(ctx context.Context, addrs []string, calls []*lossCa
 			r.notRun++
 		}
 	}
-	if r.keys = len(calls); r.keys == r.unknown {
+	r.keys = len(calls)
+	if r.keys == r.unknown {
 		return errors.New("it did no real work")
 	}
 	return nil

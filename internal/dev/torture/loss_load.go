@@ -137,7 +137,8 @@ func startLossLoad(ctx context.Context, addrs []string, onlyDated bool) (*lossLo
 
 // stop waits for the calls under way, unless told to abandon them.
 func (l *lossLoad) stop(abandon bool) []*lossCall {
-	if l.stopNew(); abandon {
+	l.stopNew()
+	if abandon {
 		l.cancel()
 	}
 	l.work.Wait()

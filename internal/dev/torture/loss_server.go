@@ -38,7 +38,7 @@ func serveThroughLoss(spec serverSpec) error {
 		return err
 	}
 	if spec.Broken == breakDate {
-		st = boastful{st}
+		st = undated{st}
 	}
 	guard, err := idempotency.New(st, idempotency.SharedScope, steppedPolicy)
 	if err != nil {

@@ -34,12 +34,12 @@ var steppedPolicy = idempotency.ForMethod(string(bySteps), idempotency.WithRerun
 type shop struct{ *service }
 
 func registerShop(srv *grpc.Server, spec serverSpec, guard *idempotency.Guard) {
-	w := &witness{process: spec.Process, ledger: spec.Ledger, guard: guard}
-	testpb.RegisterShopServer(srv, shop{&service{bank: bank{ledger: spec.Ledger}, conn: &connection{}, witness: w}})
+	w := &recorder{process: spec.Process, ledger: spec.Ledger, guard: guard}
+	testpb.RegisterShopServer(srv, shop{&service{bank: bank{ledger: spec.Ledger}, conn: &connection{}, recorder: w}})
 }
 
 func (s shop) Checkout(ctx context.Context, req *testpb.Request) (*testpb.Response, error) {
-	v := &visit{op: opID(req.GetAmount()), call: callID{s.witness.process, s.witness.serial.Add(1)}, caller: ctx}
+	v := &visit{op: opID(req.GetAmount()), call: callID{s.recorder.process, s.recorder.serial.Add(1)}, caller: ctx}
 	if call, _ := idempotency.FromContext(ctx); v.op.hasSlowStep() && call.Attempt == 1 {
 		// The step changes more slowly than whether it has a reconciler.
 		n := int(v.op / 35 / callers)

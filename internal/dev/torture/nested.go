@@ -165,7 +165,8 @@ func (s *service) payForItems(ctx context.Context, v *visit) (answer, error) {
 			receipts[i], errs[i] = resp.GetReceipt(), err
 		})
 		if how != allAtOnce {
-			if calls.Wait(); errs[i] != nil {
+			calls.Wait()
+			if errs[i] != nil {
 				break
 			}
 		}

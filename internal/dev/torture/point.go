@@ -53,7 +53,8 @@ func (v *visit) reach(l ledger, m moment) {
 	must(l.append(entry{Op: op, Kind: parked, Call: v.call}))
 	for {
 		h, err := l.history(op)
-		if must(err); h.has(dismissed, callID{}) {
+		must(err)
+		if h.has(dismissed, callID{}) {
 			return
 		}
 		time.Sleep(lease / 3)

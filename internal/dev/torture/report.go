@@ -39,7 +39,8 @@ func (rep *report) print(w io.Writer) {
 	}
 	shown := map[row]int{}
 	for _, v := range rep.violations {
-		if shown[v.check]++; shown[v.check] <= examplesShown {
+		shown[v.check]++
+		if shown[v.check] <= examplesShown {
 			fmt.Fprintf(w, "\n%s: %s\n", v.check, v.detail)
 		}
 	}

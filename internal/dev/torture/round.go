@@ -55,7 +55,7 @@ func (r *round) run(ctx context.Context) error {
 	if err := r.fleet.listen(serverSpec{Endpoints: r.backend.proxied, Ledger: r.bank.ledger, Broken: r.broken}); err != nil {
 		return err
 	}
-	if err := r.serving(ctx, func() error { return r.torment(ctx) }); err != nil {
+	if err := r.serving(ctx, func() error { return r.applyFaults(ctx) }); err != nil {
 		return err
 	}
 	return r.examine(ctx)
@@ -81,8 +81,8 @@ func (r *round) serving(ctx context.Context, work func() error) (err error) {
 	return wait.Sleep(ctx, lease+lease/10)
 }
 
-// torment keeps up the load for as long as the faults last.
-func (r *round) torment(ctx context.Context) error {
+// applyFaults keeps up the load for as long as the faults last.
+func (r *round) applyFaults(ctx context.Context) error {
 	loadCtx, stopLoad := context.WithCancel(ctx)
 	result := make(chan error, 1)
 	go func() {

@@ -106,8 +106,8 @@ func serve(spec serverSpec) error {
 	if err != nil {
 		return err
 	}
-	w := &witness{process: spec.Process, ledger: spec.Ledger, guard: guard}
-	svc.witness = w
+	w := &recorder{process: spec.Process, ledger: spec.Ledger, guard: guard}
+	svc.recorder = w
 	srv := grpc.NewServer(grpc.ChainUnaryInterceptor(w.intercept, guard.UnaryServerInterceptor()), grpc.NumStreamWorkers(lanes))
 	testpb.RegisterBankServer(srv, svc)
 	testpb.RegisterAnnotatedServer(srv, svc)
@@ -142,10 +142,10 @@ func newGuard(spec serverSpec, st store.Store, svc *service) (*idempotency.Guard
 			idempotency.WithMaxAbandoned(maxAbandoned),
 		}, kind.options(svc)...)...))
 	}
-	return idempotency.New(witnessedStore{st, spec.Ledger}, idempotency.HeaderScope(callerHeader), opts...)
+	return idempotency.New(recordedStore{st, spec.Ledger}, idempotency.HeaderScope(callerHeader), opts...)
 }
 
-func shutDown(srv *grpc.Server, w *witness, limit time.Duration) error {
+func shutDown(srv *grpc.Server, w *recorder, limit time.Duration) error {
 	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
 	if err := w.shutDown(ctx, srv); err != nil {

@@ -36,7 +36,8 @@ func (r *round) shutDownStalled(ctx context.Context, rng *rand.Rand) error {
 	for range 3 {
 		forced.Store(hangsScript)
 		err := wait.Sleep(ctx, lease/2)
-		if forced.Store(0); err != nil {
+		forced.Store(0)
+		if err != nil {
 			return err
 		}
 		stopped := s.id

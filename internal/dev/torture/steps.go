@@ -57,7 +57,7 @@ func (s *service) step(ctx context.Context, outer *visit, i int) (*testpb.Respon
 	if i == outer.script.step {
 		v.script = outer.script
 	}
-	defer s.witness.noteEnd(v)
+	defer s.recorder.noteEnd(v)
 
 	name, do, opts := stepNames[i], s.pay, reconciling(s)
 	switch {

@@ -11,9 +11,9 @@ import (
 	"github.com/idempotency/idempotency/store"
 )
 
-// journal is this store's recent writes, in bounded memory. It is read only to
+// writeLog is this store's recent writes, in bounded memory. It is read only to
 // put them back.
-type journal struct {
+type writeLog struct {
 	mu sync.Mutex
 	// An answer that leaves answers goes on in identities, without its data.
 	answers, identities pages
@@ -52,8 +52,8 @@ func (e entry) owner() store.Token { return store.Token(e.value[1:]) }
 
 func (e entry) ownedBy(owner store.Token) bool { return e.isClaim() && e.owner() == owner }
 
-func newJournal(limit int) *journal {
-	return &journal{
+func newWriteLog(limit int) *writeLog {
+	return &writeLog{
 		answers: pages{limit: limit / 4 * 3}, identities: pages{limit: limit / 8},
 		recent: map[store.ID]entry{}, claimLimit: limit / 16,
 	}
@@ -64,7 +64,7 @@ func newJournal(limit int) *journal {
 //
 // It leaves out a release. If that is lost and its claim is not, the key becomes
 // unknown, which is safe.
-func (j *journal) add(id store.ID, w *write, sent time.Duration) {
+func (j *writeLog) add(id store.ID, w *write, sent time.Duration) {
 	if j.claimLimit == 0 {
 		return
 	}
@@ -89,7 +89,7 @@ func (j *journal) add(id store.ID, w *write, sent time.Duration) {
 	}
 }
 
-func (j *journal) addAnswer(e entry, now time.Duration) {
+func (j *writeLog) addAnswer(e entry, now time.Duration) {
 	if len(e.value) > j.answers.limit/4 {
 		e.value, e.created = identity, false
 	}
@@ -106,14 +106,14 @@ func (j *journal) addAnswer(e entry, now time.Duration) {
 	}
 }
 
-func (j *journal) claim(id store.ID) entry {
+func (j *writeLog) claim(id store.ID) entry {
 	if e, ok := j.recent[id]; ok {
 		return e
 	}
 	return j.older[id]
 }
 
-func (j *journal) removeClaim(id store.ID) {
+func (j *writeLog) removeClaim(id store.ID) {
 	if e, ok := j.recent[id]; ok {
 		j.recentBytes -= claimOverhead + cap(e.value)
 		delete(j.recent, id)
@@ -122,14 +122,14 @@ func (j *journal) removeClaim(id store.ID) {
 }
 
 // holds reports whether this store's last write of id was a claim by owner.
-func (j *journal) holds(id store.ID, owner store.Token) bool {
+func (j *writeLog) holds(id store.ID, owner store.Token) bool {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.claim(id).ownedBy(owner)
 }
 
 // forget drops a claim that its owner gives up, or that has been taken from it.
-func (j *journal) forget(id store.ID, owner store.Token) {
+func (j *writeLog) forget(id store.ID, owner store.Token) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.claim(id).ownedBy(owner) {
@@ -137,9 +137,9 @@ func (j *journal) forget(id store.ID, owner store.Token) {
 	}
 }
 
-// all returns the journal in the order in which to put it back: claims, and then
+// all returns the write log in the order in which to put it back: claims, and then
 // answers from the newest to the oldest.
-func (j *journal) all() []page {
+func (j *writeLog) all() []page {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	all := slices.Concat(j.identities.list, j.answers.list, j.claims(func(entry) bool { return true }))
@@ -148,14 +148,14 @@ func (j *journal) all() []page {
 }
 
 // latest returns the claims that are running, and the newest few answers.
-func (j *journal) latest() []page {
+func (j *writeLog) latest() []page {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	running := j.claims(func(e entry) bool { return e.record().Lease > 0 })
 	return append(running, j.answers.list[max(len(j.answers.list)-2, 0):]...)
 }
 
-func (j *journal) claims(wanted func(entry) bool) []page {
+func (j *writeLog) claims(wanted func(entry) bool) []page {
 	claims := pages{limit: j.answers.limit}
 	for _, generation := range []map[store.ID]entry{j.older, j.recent} {
 		for _, e := range generation {

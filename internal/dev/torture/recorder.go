@@ -20,10 +20,10 @@ import (
 	"github.com/idempotency/idempotency/store"
 )
 
-// witness stands outside a server's guard and writes down the evidence for
+// recorder stands outside a server's guard and writes down the evidence for
 // check 3. Most processes are killed sooner or later, so a death alone must not
-// excuse an unknown key: the witness also notes when a call stops holding one.
-type witness struct {
+// excuse an unknown key: the recorder also notes when a call stops holding one.
+type recorder struct {
 	process processID
 	ledger  ledger
 	guard   *idempotency.Guard
@@ -66,7 +66,7 @@ func (v *visit) endedAmbiguously() bool {
 	return !errors.Is(context.Cause(v.failedIn), context.Canceled) || ok && time.Until(deadline) <= 0
 }
 
-func (w *witness) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (resp any, err error) {
+func (w *recorder) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (resp any, err error) {
 	caller, badCaller := numberIn(ctx, callerHeader)
 	number, badScript := numberIn(ctx, scriptHeader)
 	if err := errors.Join(badCaller, badScript); err != nil {
@@ -105,7 +105,7 @@ func numberIn(ctx context.Context, header string) (uint64, error) {
 
 // noteEnd records how a call or a step has ended, and that those which have
 // returned hold nothing, if the guard has no writes pending. Otherwise a later call does.
-func (w *witness) noteEnd(v *visit) {
+func (w *recorder) noteEnd(v *visit) {
 	if v.endedAmbiguously() {
 		must(w.ledger.append(v.entry(doubted)))
 	}
@@ -124,20 +124,20 @@ func (w *witness) noteEnd(v *visit) {
 }
 
 // shutDown keeps the writes that Close gives up from passing for finished.
-func (w *witness) shutDown(ctx context.Context, srv *grpc.Server) error {
+func (w *recorder) shutDown(ctx context.Context, srv *grpc.Server) error {
 	w.mu.Lock()
 	w.closing = true
 	w.mu.Unlock()
 	return w.guard.Shutdown(ctx, srv)
 }
 
-// witnessedStore records whose each claim is, before it can reach the store.
-type witnessedStore struct {
+// recordedStore records whose each claim is, before it can reach the store.
+type recordedStore struct {
 	store.Store
 	ledger ledger
 }
 
-func (s witnessedStore) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+func (s recordedStore) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
 	v := visitFrom(ctx)
 	if v != nil && next.State == store.Done {
 		v.reach(s.ledger, beforeSave)

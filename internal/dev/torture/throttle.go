@@ -6,21 +6,21 @@ import (
 	"time"
 )
 
-// turnstile holds the clients back while this process is short of CPU. It also
+// throttle holds the clients back while this process is short of CPU. It also
 // runs the proxies, so otherwise a burst of retries could make every store call
 // time out, which causes more retries, long after the fault is over.
-type turnstile chan struct{}
+type throttle chan struct{}
 
 const (
-	// The turnstile lets in up to perTick attempts for each tick that is on time.
+	// The throttle lets in up to perTick attempts for each tick that is on time.
 	tick    = 2 * time.Millisecond
 	perTick = 32
 	// lateness is how long a tick may take before the process counts as behind.
 	lateness = 10 * time.Millisecond
 )
 
-// turn runs until ctx ends.
-func (t turnstile) turn(ctx context.Context) {
+// run admits attempts until ctx ends.
+func (t throttle) run(ctx context.Context) {
 	for ctx.Err() == nil {
 		start := time.Now()
 		time.Sleep(tick)
@@ -35,7 +35,7 @@ func (t turnstile) turn(ctx context.Context) {
 	}
 }
 
-func (t turnstile) pass(ctx context.Context) {
+func (t throttle) pass(ctx context.Context) {
 	select {
 	case <-t:
 	case <-ctx.Done():

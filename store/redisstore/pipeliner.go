@@ -33,8 +33,8 @@ var (
 // pool that go-redis has for pipelines, whose default is 10 connections.
 const inFlight = 8
 
-// line carries commands to Redis in shared pipelines.
-type line struct {
+// pipeliner carries commands to Redis in shared pipelines.
+type pipeliner struct {
 	shards   *shards[op]
 	rdb      redis.UniversalClient
 	cluster  *redis.ClusterClient // nil unless rdb is one
@@ -81,58 +81,58 @@ func (p *payload) MarshalBinary() ([]byte, error) {
 // String keeps stored answers out of the traces and logs of go-redis hooks.
 func (p *payload) String() string { return "(record)" }
 
-func newLine(rdb redis.UniversalClient) *line {
-	l := &line{rdb: rdb}
+func newPipeliner(rdb redis.UniversalClient) *pipeliner {
+	p := &pipeliner{rdb: rdb}
 	switch c := rdb.(type) {
 	case *redis.Client:
 		// By default go-redis does not let a deadline reach the socket. This
 		// view shares the client's connections but has its own options.
 		view := c.WithTimeout(max(c.Options().ReadTimeout, 0))
 		view.Options().ContextTimeoutEnabled = true
-		l.rdb, l.prompt, l.resends = view, true, c.Options().MaxRetries > 0
+		p.rdb, p.prompt, p.resends = view, true, c.Options().MaxRetries > 0
 		if c.Options().Addr == "FailoverClient" {
-			l.sentinel = c
-			l.oneShard.Store(true)
+			p.sentinel = c
+			p.oneShard.Store(true)
 		}
 	case *redis.ClusterClient:
-		l.cluster, l.resends = c, c.Options().MaxRedirects > 0
+		p.cluster, p.resends = c, c.Options().MaxRedirects > 0
 	}
-	l.shards = newShards(l, l.send)
-	return l
+	p.shards = newShards(p, p.send)
+	return p
 }
 
 // run sends cmd, which carries size bytes, and returns its error. The command
 // may be read only if that is nil or a [redis.Error].
-func (l *line) run(ctx context.Context, key string, cmd redis.Cmder, size int) error {
-	if err := l.do(ctx, &op{key: key, cmd: cmd}, size); err != nil {
+func (p *pipeliner) run(ctx context.Context, key string, cmd redis.Cmder, size int) error {
+	if err := p.do(ctx, &op{key: key, cmd: cmd}, size); err != nil {
 		return err
 	}
 	return cmd.Err()
 }
 
-func (l *line) do(ctx context.Context, o *op, size int) error {
-	return l.shards.of(ctx, o.key).Do(ctx, o, size)
+func (p *pipeliner) do(ctx context.Context, o *op, size int) error {
+	return p.shards.of(ctx, o.key).Do(ctx, o, size)
 }
 
 // alone sends cmd outside any batch. It may be read only if there is no error.
-func (l *line) alone(ctx context.Context, cmd redis.Cmder) error {
-	return l.shards.shared.Alone(ctx, &op{cmd: cmd})
+func (p *pipeliner) alone(ctx context.Context, cmd redis.Cmder) error {
+	return p.shards.shared.Alone(ctx, &op{cmd: cmd})
 }
 
 // together sends ops in one round trip outside any batch. They may be read only
 // if there is no error.
-func (l *line) together(ctx context.Context, ops []*op) error {
+func (p *pipeliner) together(ctx context.Context, ops []*op) error {
 	if len(ops) == 0 {
 		return nil
 	}
 	_, err := wait.For(ctx, func() (struct{}, error) {
-		l.send(ctx, ops)
+		p.send(ctx, ops)
 		return struct{}{}, nil
 	})
 	return err
 }
 
-func (l *line) send(ctx context.Context, ops []*op) {
+func (p *pipeliner) send(ctx context.Context, ops []*op) {
 	cmds := make([]redis.Cmder, 0, len(ops)+2)
 	var swaps []*op
 	var asked *witness // One will do: a batch nearly always has one master and one epoch.
@@ -145,7 +145,7 @@ func (l *line) send(ctx context.Context, ops []*op) {
 		asked = cmp.Or(asked, o.witness)
 	}
 	share, first := 1, len(cmds)
-	if l.oneShard.Load() {
+	if p.oneShard.Load() {
 		share = len(swaps)
 	}
 	for i := 0; i < len(swaps); i += share {
@@ -154,30 +154,30 @@ func (l *line) send(ctx context.Context, ops []*op) {
 	scripts := cmds[first:]
 
 	if asked == nil {
-		l.exec(ctx, cmds)
+		p.exec(ctx, cmds)
 	} else {
-		confirmed := l.execWitnessed(ctx, cmds, asked)
+		confirmed := p.execWitnessed(ctx, cmds, asked)
 		for _, o := range ops {
 			o.witnessed = confirmed && o.witness == asked && o.value.sends == 1
 		}
 	}
-	if l.cluster != nil && !l.mapped.Load() && cmds[0].Err() == nil {
-		l.mapped.Store(true)
+	if p.cluster != nil && !p.mapped.Load() && cmds[0].Err() == nil {
+		p.mapped.Store(true)
 	}
 	for i, cmd := range scripts {
 		settleSwaps(cmd.(*redis.IntSliceCmd), swaps[i*share:(i+1)*share])
 	}
 	if share > 1 && redis.HasErrorPrefix(swaps[0].err, "CROSSSLOT") {
 		// The service behind the address has been given more shards.
-		l.oneShard.Store(false)
-		l.send(ctx, swaps)
+		p.oneShard.Store(false)
+		p.send(ctx, swaps)
 	}
 }
 
 // exec runs cmds, and then once more, with its source, any script that the
 // server has forgotten.
-func (l *line) exec(ctx context.Context, cmds []redis.Cmder) {
-	l.pipeline(ctx, cmds)
+func (p *pipeliner) exec(ctx context.Context, cmds []redis.Cmder) {
+	p.pipeline(ctx, cmds)
 	var again []redis.Cmder
 	for _, cmd := range cmds {
 		if isNoScript(cmd.Err()) && cmd.Args()[0] == "evalsha" && sources[cmd.Args()[1].(string)] != "" {
@@ -187,7 +187,7 @@ func (l *line) exec(ctx context.Context, cmds []redis.Cmder) {
 			again = append(again, cmd)
 		}
 	}
-	l.pipeline(ctx, again)
+	p.pipeline(ctx, again)
 }
 
 // execWitnessed is exec with a witness last. It reports whether that saw its epoch.
@@ -195,36 +195,36 @@ func (l *line) exec(ctx context.Context, cmds []redis.Cmder) {
 // go-redis sends such a pipeline only once, so that a refusal of a claim in it is
 // known to be the whole story. What a broken connection cut short is sent again
 // here, without the witness.
-func (l *line) execWitnessed(ctx context.Context, cmds []redis.Cmder, w *witness) bool {
+func (p *pipeliner) execWitnessed(ctx context.Context, cmds []redis.Cmder, w *witness) bool {
 	t := w.ask(ctx)
-	l.exec(ctx, t.appendTo(cmds))
+	p.exec(ctx, t.appendTo(cmds))
 	var again []redis.Cmder
 	for _, cmd := range cmds {
-		if err := cmd.Err(); err != nil && !isReply(err) && l.resends && ctx.Err() == nil {
+		if err := cmd.Err(); err != nil && !isReply(err) && p.resends && ctx.Err() == nil {
 			cmd.SetErr(nil)
 			again = append(again, cmd)
 		}
 	}
-	l.exec(ctx, again)
+	p.exec(ctx, again)
 	return w.confirms(t)
 }
 
-func (l *line) pipeline(ctx context.Context, cmds []redis.Cmder) {
+func (p *pipeliner) pipeline(ctx context.Context, cmds []redis.Cmder) {
 	switch len(cmds) {
 	case 0:
 	case 1:
-		cmds[0].SetErr(l.rdb.Process(ctx, cmds[0]))
+		cmds[0].SetErr(p.rdb.Process(ctx, cmds[0]))
 	default:
-		pipe := l.rdb.Pipeline()
+		pipe := p.rdb.Pipeline()
 		_ = pipe.BatchProcess(ctx, cmds...) // only queues
 		_, err := pipe.Exec(ctx)
-		failAllUnlessBlamed(cmds, err)
+		spreadError(cmds, err)
 	}
 }
 
-// failAllUnlessBlamed covers a pipeline that a hook has failed without telling
+// spreadError covers a pipeline that a hook has failed without telling
 // its commands, which would otherwise look as if they had succeeded.
-func failAllUnlessBlamed(cmds []redis.Cmder, err error) {
+func spreadError(cmds []redis.Cmder, err error) {
 	if err == nil {
 		return
 	}
@@ -269,13 +269,13 @@ func settleSwaps(cmd *redis.IntSliceCmd, swaps []*op) {
 }
 
 // masters returns a client for each server that holds keys, by address.
-func (l *line) masters(ctx context.Context) (map[string]redis.UniversalClient, error) {
-	if l.cluster == nil {
-		return map[string]redis.UniversalClient{"": l.rdb}, nil
+func (p *pipeliner) masters(ctx context.Context) (map[string]redis.UniversalClient, error) {
+	if p.cluster == nil {
+		return map[string]redis.UniversalClient{"": p.rdb}, nil
 	}
 	var mu sync.Mutex
 	nodes := map[string]redis.UniversalClient{}
-	err := l.cluster.ForEachMaster(ctx, func(_ context.Context, node *redis.Client) error {
+	err := p.cluster.ForEachMaster(ctx, func(_ context.Context, node *redis.Client) error {
 		mu.Lock()
 		defer mu.Unlock()
 		nodes[node.Options().Addr] = node
@@ -284,24 +284,24 @@ func (l *line) masters(ctx context.Context) (map[string]redis.UniversalClient, e
 	if err != nil {
 		return nil, fmt.Errorf("list the cluster's masters: %w", err)
 	}
-	l.mapped.Store(true)
+	p.mapped.Store(true)
 	return nodes, nil
 }
 
 // masterOf returns a client for the server that holds key.
-func (l *line) masterOf(ctx context.Context, key string) (redis.UniversalClient, error) {
-	if l.cluster == nil {
-		return l.rdb, nil
+func (p *pipeliner) masterOf(ctx context.Context, key string) (redis.UniversalClient, error) {
+	if p.cluster == nil {
+		return p.rdb, nil
 	}
-	return l.cluster.MasterForKey(ctx, key)
+	return p.cluster.MasterForKey(ctx, key)
 }
 
 // addrOf returns the name under which masters lists the server that holds key.
-func (l *line) addrOf(ctx context.Context, key string) (string, error) {
-	if l.cluster == nil {
+func (p *pipeliner) addrOf(ctx context.Context, key string) (string, error) {
+	if p.cluster == nil {
 		return "", nil
 	}
-	master, err := l.cluster.MasterForKey(ctx, key)
+	master, err := p.cluster.MasterForKey(ctx, key)
 	if err != nil {
 		return "", err
 	}
@@ -309,15 +309,15 @@ func (l *line) addrOf(ctx context.Context, key string) (string, error) {
 }
 
 // sameMaster reports whether the client takes two keys to be on one server.
-func (l *line) sameMaster(ctx context.Context, a, b string) bool {
-	before, _ := l.addrOf(ctx, b)
-	addr, _ := l.addrOf(ctx, a)
+func (p *pipeliner) sameMaster(ctx context.Context, a, b string) bool {
+	before, _ := p.addrOf(ctx, b)
+	addr, _ := p.addrOf(ctx, a)
 	if addr == before {
 		return true
 	}
-	after, _ := l.addrOf(ctx, b) // The client may have just learned of a failover.
+	after, _ := p.addrOf(ctx, b) // The client may have just learned of a failover.
 	return addr == after
 }
 
 // failsOver reports whether the client finds a new master by itself.
-func (l *line) failsOver() bool { return l.cluster != nil || l.sentinel != nil }
+func (p *pipeliner) failsOver() bool { return p.cluster != nil || p.sentinel != nil }
