@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/dev/rig"
 	"github.com/idempotency/idempotency/store/redisstore"
 )
 
@@ -69,7 +70,7 @@ func TestREADMECodeIsCompiled(t *testing.T) {
 		must(os.ReadFile("store/pgstore/example_test.go")), must(os.ReadFile("store/tiered/example_test.go")))
 	compiled := strings.Join(strings.Fields(string(examples)), " ")
 	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllSubmatch(must(os.ReadFile("README.md")), -1)
-	wantEqual(t, "the README has code", len(blocks) > 0, true)
+	rig.WantEqual(t, "the README has code", len(blocks) > 0, true)
 	for _, block := range blocks {
 		for part := range strings.SplitSeq(string(block[1]), "\n\n") {
 			if !strings.Contains(compiled, strings.Join(strings.Fields(part), " ")) {

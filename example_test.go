@@ -54,6 +54,13 @@ func servePayments(p *payments, opts ...idempotency.Option) (conn *grpc.ClientCo
 }
 
 // printCharge makes a charge and prints its receipt, or why it was refused.
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
 func printCharge(conn *grpc.ClientConn, key string, cents int64) {
 	resp, err := pb.NewBankClient(conn).Charge(idempotency.ContextWithKey(context.Background(), key), &pb.Request{Amount: cents})
 	if err != nil {

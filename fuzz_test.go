@@ -10,13 +10,14 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/dev/rig"
 	"github.com/idempotency/idempotency/store"
 )
 
 // Property tests are seeded; -rapid.seed and -rapid.checks explore further.
 func init() {
-	must(0, flag.Set("rapid.seed", "1"))
-	must(0, flag.Set("rapid.nofailfile", "true"))
+	rig.Must(0, flag.Set("rapid.seed", "1"))
+	rig.Must(0, flag.Set("rapid.nofailfile", "true"))
 }
 
 // fixedStore holds one record under every ID, and never changes it.
@@ -36,26 +37,26 @@ func FuzzRecord(f *testing.F) {
 	for name, isClaim := range map[string]bool{"answers.json": false, "typed-answers.json": false, "streams.json": false, "claims.json": true} {
 		for _, record := range goldenRecords(name) {
 			f.Add(record, isClaim, false)
-			f.Add(unsealed(record), isClaim, true)
+			f.Add(rig.StripChecksum(record), isClaim, true)
 		}
 	}
 	st := &fixedStore{}
-	g := bareGuard(st, idempotency.WithEncryption(oldSecret))
+	g := rig.NewGuard(st, idempotency.WithEncryption(rig.OldSecret))
 	f.Fuzz(func(t *testing.T, data []byte, isClaim, addChecksum bool) {
 		if addChecksum {
-			data = sealed(key, data)
+			data = rig.AddChecksum(key, data)
 		}
 		if st.record = (store.Record{State: store.Done, Data: data}); isClaim {
 			st.record.State, st.record.Version.Rev = store.Held, 1
 		}
-		resp, err := callDirectly(t.Context(), g, key, usualRequest(), func(context.Context, any) (any, error) {
+		resp, err := rig.CallDirectly(t.Context(), g, key, rig.UsualRequest(), func(context.Context, any) (any, error) {
 			t.Error("the handler ran")
 			return nil, nil
 		})
 		if _, isStatus := status.FromError(err); !isStatus || (resp == nil) == (err == nil) {
 			t.Fatalf("the call ended with %v, %v", resp, err)
 		}
-		e, reason := must(g.Inspect(t.Context(), "shared", chargeMethod, key)), idempotency.Reason(err)
+		e, reason := rig.Must(g.Inspect(t.Context(), "shared", rig.ChargeMethod, key)), idempotency.Reason(err)
 		if e.Lost != nil && reason != idempotency.ReasonResultLost && reason != idempotency.ReasonKeyReused {
 			t.Fatalf("the record cannot be read (%v), yet the call got %v, %v", e.Lost, resp, err)
 		}
@@ -63,7 +64,7 @@ func FuzzRecord(f *testing.F) {
 }
 
 func FuzzKey(f *testing.F) {
-	for _, seed := range []string{"", "k", ` "a\"b\\" `, `"\`, "é", strings.ToUpper(someUUID), "urn:uuid:" + someUUID, strings.Repeat("x", 255)} {
+	for _, seed := range []string{"", "k", ` "a\"b\\" `, `"\`, "é", strings.ToUpper(rig.SomeUUID), "urn:uuid:" + rig.SomeUUID, strings.Repeat("x", 255)} {
 		f.Add(seed)
 	}
 	parse, escape := keyParser(f.Context()), strings.NewReplacer(`\`, `\\`, `"`, `\"`)

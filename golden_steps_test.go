@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/dev/rig"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store"
 )
@@ -31,21 +32,21 @@ type goldenCheckout struct {
 // goldenToken stands for the random name of a call's series of attempts.
 var goldenToken = store.Token(bytes.Repeat([]byte{7}, 16))
 
-func checkoutForGolden(o orders, e *effects) step {
+func checkoutForGolden(o rig.Orders, e *rig.Effects) rig.Action {
 	return func(ctx context.Context, resp *testpb.Response) error {
-		reserved, err := e.step(ctx, "reserve", nil)
+		reserved, err := e.Step(ctx, "reserve", nil)
 		if err != nil {
 			return err
 		}
 		quote, err := idempotency.Step(ctx, "quote/100%", func(ctx context.Context) (*testpb.Response, error) {
-			tax, err := e.step(ctx, "tax", nil)
+			tax, err := e.Step(ctx, "tax", nil)
 			return &testpb.Response{Receipt: tax}, err
 		})
 		if err != nil {
 			return err
 		}
-		o.pay(running{ctx: ctx}, 100).wantAnswer(1)
-		charged, err := e.step(ctx, "charge", status.Error(codes.Unavailable, "no bank"))
+		o.Pay(rig.HeldCall{Ctx: ctx}, 100).WantAnswer(1)
+		charged, err := e.Step(ctx, "charge", status.Error(codes.Unavailable, "no bank"))
 		resp.Lines = []string{reserved, quote.GetReceipt(), charged}
 		return err
 	}
@@ -53,7 +54,7 @@ func checkoutForGolden(o orders, e *effects) step {
 
 // checkoutIDs follows the documented formats, without the library's code.
 func checkoutIDs(series store.Token) map[string]store.ID {
-	call := idOf(chargeMethod, "k")
+	call := rig.IDOf(rig.ChargeMethod, "k")
 	id := func(kind, rest string) store.ID {
 		sum := sha256.Sum256([]byte("\x00" + kind + string(call[:]) + rest))
 		return store.ID(sum[:16])
@@ -67,9 +68,9 @@ func checkoutIDs(series store.Token) map[string]store.ID {
 
 // asGolden gives a record the golden files' host and series, and the checksum for id.
 func asGolden(id store.ID, rec store.Record) []byte {
-	body := unsealed(rec.Data)
+	body := rig.StripChecksum(rec.Data)
 	if rec.State == store.Held {
-		host := must(os.Hostname())
+		host := rig.Must(os.Hostname())
 		at := bytes.LastIndex(body, []byte(host+"\x00"))
 		notes := bytes.ReplaceAll(body[at+len(host):], rec.Version.Owner[:], goldenToken[:])
 		body = protowire.AppendBytes(body[:at-protowire.SizeVarint(uint64(len(body)-at))], slices.Concat([]byte("host-1"), notes))
@@ -78,50 +79,50 @@ func asGolden(id store.ID, rec store.Record) []byte {
 }
 
 func TestGoldenStepsAreWritten(t *testing.T) {
-	simulate(t, func(t *testing.T, r *rig) {
-		g, o := golden[goldenCheckout]("steps.json"), newOrders(r, idempotency.WithRerun())
-		r.script(checkoutForGolden(o, &effects{}))
-		o.charge("k").wantRefusal(idempotency.ReasonOutcomeUnknown)
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		g, o := golden[goldenCheckout]("steps.json"), rig.NewOrders(r, idempotency.WithRerun())
+		r.Script(checkoutForGolden(o, &rig.Effects{}))
+		o.Charge("k").WantRefusal(idempotency.ReasonOutcomeUnknown)
 		synctest.Wait()
 
-		ids := checkoutIDs(r.record("k").Version.Owner)
+		ids := checkoutIDs(r.Record("k").Version.Owner)
 		for name, id := range checkoutIDs(goldenToken) {
-			data := asGolden(id, must(r.store.Get(t.Context(), ids[name])))
+			data := asGolden(id, rig.Must(r.Store.Get(t.Context(), ids[name])))
 			if got, want := fmt.Sprintf("%x %x", id, data), g.Records[name]; got != want.ID+" "+want.Data {
 				t.Errorf("%q is %s, want %v", name, got, want)
 			}
 		}
-		wantEqual(t, "records", len(must(r.store.Scan(t.Context(), store.Query{Limit: 100})).Entries), len(g.Records))
+		rig.WantEqual(t, "records", len(rig.Must(r.Store.Scan(t.Context(), store.Query{Limit: 100})).Entries), len(g.Records))
 	})
 }
 
 func TestGoldenStepsAreRead(t *testing.T) {
-	simulate(t, func(t *testing.T, r *rig) {
-		g, o := golden[goldenCheckout]("steps.json"), newOrders(r, idempotency.WithRerun())
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		g, o := golden[goldenCheckout]("steps.json"), rig.NewOrders(r, idempotency.WithRerun())
 		for name, entry := range g.Records {
-			rec := store.Record{State: store.Done, TTL: defaultTTL, Data: must(hex.DecodeString(entry.Data))}
+			rec := store.Record{State: store.Done, TTL: rig.DefaultTTL, Data: rig.Must(hex.DecodeString(entry.Data))}
 			if name == "claim with notes" || name == "step charge" {
 				rec.State, rec.Version.Rev = store.Held, 1
 			}
-			must(r.store.Put(t.Context(), store.ID(must(hex.DecodeString(entry.ID))), store.Version{}, rec))
+			rig.Must(r.Store.Put(t.Context(), store.ID(rig.Must(hex.DecodeString(entry.ID))), store.Version{}, rec))
 		}
 
-		call := o.inspect("k", idempotency.StateUnknown)
-		wantEqual(t, "the steps", statesOf(call), []string{"reserve done", "quote%2F100%25 done", "quote%2F100%25/tax done", "charge unknown"})
+		call := o.Inspect("k", idempotency.StateUnknown)
+		rig.WantEqual(t, "the steps", rig.StepStates(call), []string{"reserve done", "quote%2F100%25 done", "quote%2F100%25/tax done", "charge unknown"})
 		charge := call.Steps[3]
-		wantEqual(t, "the notes", fmt.Sprintln(call.Host, call.Cause, call.Status.Code(), charge.Cause, charge.Status.Message()),
+		rig.WantEqual(t, "the notes", fmt.Sprintln(call.Host, call.Cause, call.Status.Code(), charge.Cause, charge.Status.Message()),
 			"host-1 doubt Unavailable error no bank\n")
-		must(0, o.guard.Settle(t.Context(), charge, idempotency.Succeeded("settled")))
+		rig.Must(0, o.Guard.Settle(t.Context(), charge, idempotency.Succeeded("settled")))
 
-		var e effects
+		var e rig.Effects
 		var downstream idempotency.Call
-		o.payments.script(func(ctx context.Context, _ *testpb.Response) error {
+		o.Payments.Script(func(ctx context.Context, _ *testpb.Response) error {
 			downstream, _ = idempotency.FromContext(ctx)
 			return nil
 		})
-		r.script(checkoutForGolden(o, &e))
-		wantEqual(t, "the results", o.charge("k").wantCode(codes.OK).resp.GetLines(), []string{"reserve 1", "tax 2", "settled"})
-		wantEqual(t, "the downstream key", downstream.Key, g.DownstreamKey)
-		e.want(t)
+		r.Script(checkoutForGolden(o, &e))
+		rig.WantEqual(t, "the results", o.Charge("k").WantCode(codes.OK).Resp.GetLines(), []string{"reserve 1", "tax 2", "settled"})
+		rig.WantEqual(t, "the downstream key", downstream.Key, g.DownstreamKey)
+		e.Want(t)
 	})
 }
