@@ -94,41 +94,57 @@ type rowFunc func(pgx.Rows) error
 // nil. Reads go this way too: under a SERIALIZABLE default they would
 // otherwise take predicate locks that can fail a handler's transaction.
 func (s *Store) transact(ctx context.Context, sql string, args []any, each rowFunc) error {
-	conn, err := s.pool.Acquire(ctx)
-	if err != nil {
-		return notWritten(err)
-	}
-	defer conn.Release()
-
-	var b pgx.Batch
-	queried := false
-	b.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
-	b.Queue(sql, args...).Query(func(rows pgx.Rows) error {
-		err := forEach(rows, each)
-		queried = err == nil
-		return err
+	return s.withConn(ctx, func(conn *pgx.Conn) error {
+		var b pgx.Batch
+		queried := false
+		b.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
+		b.Queue(sql, args...).Query(func(rows pgx.Rows) error {
+			err := forEach(rows, each)
+			queried = err == nil
+			return err
+		})
+		b.Queue("COMMIT")
+		err := conn.SendBatch(ctx, &b).Close()
+		return classify(err, queried)
 	})
-	b.Queue("COMMIT")
-	return classify(conn.SendBatch(ctx, &b).Close(), queried)
 }
 
 // query is transact with no BEGIN, for a statement that is right at any isolation
 // level and that returns a row if it writes.
 func (s *Store) query(ctx context.Context, sql string, args []any, each rowFunc) error {
+	return s.withConn(ctx, func(conn *pgx.Conn) error {
+		queried := false
+		rows, _ := conn.Query(ctx, sql, args...) // The rows have its error too.
+		defer rows.Close()
+		err := forEach(rows, func(rows pgx.Rows) error {
+			queried = true
+			return each(rows)
+		})
+		return classify(err, queried)
+	})
+}
+
+// withConn runs use on one of the store's connections. Every statement goes through it.
+func (s *Store) withConn(ctx context.Context, use func(*pgx.Conn) error) error {
 	conn, err := s.pool.Acquire(ctx)
 	if err != nil {
 		return notWritten(err)
 	}
 	defer conn.Release()
 
-	queried := false
-	rows, _ := conn.Query(ctx, sql, args...) // The rows have its error too.
-	defer rows.Close()
-	err = forEach(rows, func(rows pgx.Rows) error {
-		queried = true
-		return each(rows)
-	})
-	return classify(err, queried)
+	err = use(conn.Conn())
+	// A pooler keeps reporting the parameters of the first server that it reached.
+	onStandby := s.direct && conn.Conn().PgConn().ParameterStatus("in_hot_standby") == "on"
+	if onStandby || refusedAsReadOnly(err) {
+		// Only a new connection can find the primary after a failover.
+		s.pool.Reset()
+	}
+	return err
+}
+
+func refusedAsReadOnly(err error) bool {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && pgErr.Code == "25006"
 }
 
 func forEach(rows pgx.Rows, each rowFunc) error {

@@ -24,6 +24,9 @@ type Store struct {
 	cfg  config
 	sql  statements
 	pool *pgxpool.Pool
+	// direct says that each connection is one session of the server's, with no
+	// pooler in between, and so keeps its settings and prepared statements.
+	direct bool
 	// shortcuts is nil behind a pooler.
 	shortcuts *shortcuts
 
@@ -69,7 +72,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, opts ...Option) (*Store, error
 		return nil, fmt.Errorf("pgstore: %w", err)
 	}
 
-	s := &Store{cfg: cfg, sql: newStatements(found.names), pool: own, slow: newSlowShare()}
+	s := &Store{cfg: cfg, sql: newStatements(found.names), pool: own, direct: direct, slow: newSlowShare()}
 	if direct {
 		s.shortcuts = newShortcuts(found.names)
 	}
