@@ -26,17 +26,16 @@ const (
 	slowConns = 4
 )
 
-// slowShare gives out the connections for large records, folds, scans and sweeps,
-// so that those cannot take the ones that batches need. Work without priority holds
-// or awaits all but one at most, so a large save never queues behind a crowd of
-// large replays.
-type slowShare struct{ all, ordinary *semaphore.Weighted }
+// slowLimiter limits the connections used for large records, folds, scans and sweeps,
+// so that those cannot take the ones that batches need. One connection is kept for work
+// with priority, so that a large save never queues behind many large replays.
+type slowLimiter struct{ all, ordinary *semaphore.Weighted }
 
-func newSlowShare() slowShare {
-	return slowShare{all: semaphore.NewWeighted(slowConns), ordinary: semaphore.NewWeighted(slowConns - 1)}
+func newSlowLimiter() slowLimiter {
+	return slowLimiter{all: semaphore.NewWeighted(slowConns), ordinary: semaphore.NewWeighted(slowConns - 1)}
 }
 
-func (s slowShare) acquire(ctx context.Context) error {
+func (s slowLimiter) acquire(ctx context.Context) error {
 	if batch.HasPriority(ctx) {
 		return s.all.Acquire(ctx, 1)
 	}
@@ -51,16 +50,15 @@ func (s slowShare) acquire(ctx context.Context) error {
 }
 
 // release takes the context that acquire was given.
-func (s slowShare) release(ctx context.Context) {
+func (s slowLimiter) release(ctx context.Context) {
 	s.all.Release(1)
 	if !batch.HasPriority(ctx) {
 		s.ordinary.Release(1)
 	}
 }
 
-// ownConfig derives the store's pool from the user's. direct says that each of its
-// connections is one session of the server's, which keeps settings and plans.
-func ownConfig(pool *pgxpool.Pool, pooled bool) (_ *pgxpool.Config, direct bool) {
+// ownConfig derives the store's pool from the user's.
+func ownConfig(pool *pgxpool.Pool, direct bool) *pgxpool.Config {
 	cfg := pool.Config()
 	cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = putConns+getConns+slowConns, 0, 0
 	// These expect a request's context, which a shared batch does not have.
@@ -71,19 +69,19 @@ func ownConfig(pool *pgxpool.Pool, pooled bool) (_ *pgxpool.Config, direct bool)
 
 	conn := cfg.ConnConfig
 	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, 10*time.Second)
-	if direct = !pooled && conn.DefaultQueryExecMode == pgx.QueryExecModeCacheStatement; direct {
-		maps.Copy(conn.RuntimeParams, shortcutSettings)
+	if direct {
+		maps.Copy(conn.RuntimeParams, directSettings)
 	} else {
 		// Still binary parameters and one round trip, but without the named
 		// statements that a pooler may lose.
 		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
 	}
 	conn.StatementCacheCapacity, conn.DescriptionCacheCapacity = 16, 16
-	// The other handlers let a call run past its deadline.
+	// pgx's other context watchers let a call run past its deadline.
 	conn.BuildContextWatcherHandler = func(c *pgconn.PgConn) ctxwatch.Handler {
 		return &pgconn.DeadlineContextWatcherHandler{Conn: c.Conn()}
 	}
-	return cfg, direct
+	return cfg
 }
 
 // rowFunc reads the current row.
@@ -156,9 +154,10 @@ func forEach(rows pgx.Rows, each rowFunc) error {
 	return rows.Err()
 }
 
-// classify marks an error that certainly came before the commit.
+// classify marks an error as [store.ErrNotWritten] if it certainly came before the
+// commit. queried says that the statement has run, so the commit may have followed.
 func classify(err error, queried bool) error {
-	if err != nil && !queried && (pgconn.SafeToRetry(err) || aborted(err)) {
+	if err != nil && !queried && (pgconn.SafeToRetry(err) || refusedByServer(err)) {
 		return notWritten(err)
 	}
 	return err
@@ -173,10 +172,10 @@ func (s *Store) transactSlow(ctx context.Context, sql string, args []any, each r
 	return s.transact(ctx, sql, args, each)
 }
 
-// aborted reports whether the server refused a statement, and so skipped the
-// COMMIT behind it. Class 08 is also how a pooler says that it lost the server,
-// perhaps after the commit.
-func aborted(err error) bool {
+// refusedByServer reports whether the server refused a statement, and so skipped the
+// COMMIT after it. That excludes class 08, which a pooler also uses to say that it
+// lost the server, perhaps after the commit.
+func refusedByServer(err error) bool {
 	pgErr, ok := errors.AsType[*pgconn.PgError](err)
 	return ok && pgErr.SeverityUnlocalized == "ERROR" && !strings.HasPrefix(pgErr.Code, "08")
 }

@@ -9,9 +9,9 @@ import (
 	"github.com/idempotency/idempotency/store"
 )
 
-// NeverAlone gives every Put company, since the put function treats a batch of
+// AlwaysBatch adds a second write to every batch, since the put function treats a batch of
 // one differently.
-func (s *Store) NeverAlone() {
+func (s *Store) AlwaysBatch() {
 	s.puts = batch.New(batch.Config[putOp]{InFlight: putConns, Prompt: true, Send: func(ctx context.Context, ops []*putOp) {
 		filler := &putOp{next: store.Record{State: store.Done, TTL: time.Millisecond}}
 		_, _ = rand.Read(filler.id[:])
@@ -19,8 +19,8 @@ func (s *Store) NeverAlone() {
 	}})
 }
 
-// NoShortcuts makes the store work as it does behind a pooler.
-func (s *Store) NoShortcuts() { s.shortcuts = nil }
+// AsIfPooled makes the store send the statements that it sends behind a pooler.
+func (s *Store) AsIfPooled() { s.direct = false }
 
 // OnPuts gives the store one place in flight for writes, and calls sending with
 // the records of each batch before it leaves.
@@ -31,8 +31,8 @@ func (s *Store) OnPuts(sending func([]store.Record)) {
 	}})
 }
 
-// FillSlowShare takes every connection that slow work without priority can get.
-func (s *Store) FillSlowShare() {
+// UseAllSlowConns takes every connection that slow work without priority can get.
+func (s *Store) UseAllSlowConns() {
 	for s.slow.ordinary.TryAcquire(1) {
 		s.slow.all.TryAcquire(1)
 	}

@@ -37,7 +37,9 @@ func startReplicated(t *testing.T) replicated {
 }
 
 // hostName stands for a DNS name. Changing it affects only new connections.
-type hostName struct{ server atomic.Pointer[servers.Postgres] }
+type hostName struct {
+	server atomic.Pointer[servers.Postgres]
+}
 
 func (n *hostName) resolve(cfg *pgxpool.Config) {
 	cfg.ConnConfig.DialFunc = func(ctx context.Context, network, _ string) (net.Conn, error) {

@@ -31,7 +31,7 @@ func (c *completions) take(id store.ID) bool {
 // returns that. Claims do not queue behind this, or behind a flush of its WAL. It
 // returns the zero Record if it finds no such answer, which proves nothing.
 func (s *Store) foldCommitted(ctx context.Context, id store.ID) (store.Record, error) {
-	if s.shortcuts == nil || !s.completed.take(id) {
+	if !s.direct || !s.completed.take(id) {
 		return store.Record{}, nil
 	}
 	rec, err := s.read(ctx, s.folds, id)
@@ -48,6 +48,6 @@ func (s *Store) sendFolds(ctx context.Context, ops []*getOp) {
 			return err
 		}
 		defer s.slow.all.Release(1)
-		return s.query(ctx, s.shortcuts.fold, args, each)
+		return s.query(ctx, s.sql.fold, args, each)
 	})
 }

@@ -27,21 +27,21 @@ func (s *Store) Get(ctx context.Context, id store.ID) (store.Record, error) {
 	return rec, nil
 }
 
-func (s *Store) read(ctx context.Context, line *batch.Batcher[getOp], id store.ID) (store.Record, error) {
+func (s *Store) read(ctx context.Context, batcher *batch.Batcher[getOp], id store.ID) (store.Record, error) {
 	op := &getOp{id: id}
-	if err := line.Do(ctx, op, 0); err != nil {
+	if err := batcher.Do(ctx, op, 0); err != nil {
 		return store.Record{}, err
 	}
 	if op.err != nil {
 		return store.Record{}, op.err
 	}
-	return s.whole(ctx, op.found)
+	return s.withData(ctx, op.found)
 }
 
 func (s *Store) sendGets(ctx context.Context, ops []*getOp) {
 	sendReads(ops, func(args []any, each rowFunc) error {
-		if s.shortcuts != nil {
-			return s.query(ctx, s.shortcuts.get, args, each)
+		if s.direct {
+			return s.query(ctx, s.sql.getIfAny, args, each)
 		}
 		return s.transact(ctx, s.sql.get, args, each)
 	})
@@ -58,23 +58,24 @@ func sendReads(ops []*getOp, run func(args []any, each rowFunc) error) {
 			ids = append(ids, asUUID(op.id))
 		}
 	}
-	err := run([]any{ids, batch.Large}, into(found))
+	err := run([]any{ids, batch.Large}, collectInto(found))
 	for _, op := range ops {
 		op.found, op.err = found[op.id], err
 	}
 }
 
-// whole returns e's record, or reads it afresh if a batch had no room for its data.
-func (s *Store) whole(ctx context.Context, e store.Entry) (store.Record, error) {
+// withData returns e's record, or reads it again if a batch had no room for its data.
+func (s *Store) withData(ctx context.Context, e store.Entry) (store.Record, error) {
 	if len(e.Data) == e.Size {
 		return e.Record, nil
 	}
 	found := make(map[store.ID]store.Entry, 1)
-	err := s.transactSlow(ctx, s.sql.get, []any{[]pgtype.UUID{asUUID(e.ID)}, nil}, into(found))
+	err := s.transactSlow(ctx, s.sql.get, []any{[]pgtype.UUID{asUUID(e.ID)}, nil}, collectInto(found))
 	return found[e.ID].Record, err
 }
 
-func into(found map[store.ID]store.Entry) rowFunc {
+// collectInto stores rows of the get function in found.
+func collectInto(found map[store.ID]store.Entry) rowFunc {
 	return func(rows pgx.Rows) error {
 		e, err := scanEntry(rows)
 		found[e.ID] = e
@@ -97,14 +98,14 @@ func scanEntry(rows pgx.Rows) (store.Entry, error) {
 	e := store.Entry{ID: id.Bytes, Size: int(size.Int64), Record: store.Record{TTL: duration(ttl), Data: data}}
 	version := store.Version{Owner: owner.Bytes, Rev: uint64(rev.Int64)} // The same 64 bits that were stored.
 	switch {
-	case !ttl.Valid:
+	case !ttl.Valid: // There is no live record.
 	case state == int16(store.Held):
 		e.State, e.Version, e.Lease = store.Held, version, duration(lease)
 	case state == int16(store.Released):
 		e.State, e.Version = store.Released, version
 	case state == int16(store.Done):
 		e.State = store.Done
-	default:
+	default: // A damaged row must not look like a new key.
 		e.State, e.Data, e.Size = store.Done, nil, 0
 	}
 	return e, nil

@@ -27,13 +27,11 @@ type Store struct {
 	// direct says that each connection is one session of the server's, with no
 	// pooler in between, and so keeps its settings and prepared statements.
 	direct bool
-	// shortcuts is nil behind a pooler.
-	shortcuts *shortcuts
 
 	puts  *batch.Batcher[putOp]
 	gets  *batch.Batcher[getOp]
 	folds *batch.Batcher[getOp]
-	slow  slowShare
+	slow  slowLimiter
 
 	completed completions
 
@@ -52,13 +50,14 @@ var _ store.Store = (*Store)(nil)
 // of them cannot hold up a renewal. It opens up to 8 of its own, with pool's
 // settings and connect hooks, but without its tracer or its other hooks.
 func New(ctx context.Context, pool *pgxpool.Pool, opts ...Option) (*Store, error) {
-	cfg, err := prepare(pool, opts)
+	cfg, err := configure(pool, opts)
 	if err != nil {
 		return nil, fmt.Errorf("pgstore: %w", err)
 	}
 	var found installation
 	err = pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) (err error) {
-		if found, err = inspect(ctx, tx, cfg.names); err != nil || skip.Has(ctx, skip.Probe) {
+		found, err = inspect(ctx, tx, cfg.names)
+		if err != nil || skip.Has(ctx, skip.Probe) {
 			return err
 		}
 		return checkGrants(ctx, tx, found.names)
@@ -66,16 +65,13 @@ func New(ctx context.Context, pool *pgxpool.Pool, opts ...Option) (*Store, error
 	if err != nil {
 		return nil, fmt.Errorf("pgstore: %w", err)
 	}
-	ownCfg, direct := ownConfig(pool, found.pooled)
-	own, err := pgxpool.NewWithConfig(ctx, ownCfg)
+	direct := !found.pooled && pool.Config().ConnConfig.DefaultQueryExecMode == pgx.QueryExecModeCacheStatement
+	own, err := pgxpool.NewWithConfig(ctx, ownConfig(pool, direct))
 	if err != nil {
 		return nil, fmt.Errorf("pgstore: %w", err)
 	}
 
-	s := &Store{cfg: cfg, sql: newStatements(found.names), pool: own, direct: direct, slow: newSlowShare()}
-	if direct {
-		s.shortcuts = newShortcuts(found.names)
-	}
+	s := &Store{cfg: cfg, sql: newStatements(found.names), pool: own, direct: direct, slow: newSlowLimiter()}
 	s.puts = batch.New(batch.Config[putOp]{Send: s.sendPuts, InFlight: putConns, Prompt: true})
 	s.gets = batch.New(batch.Config[getOp]{Send: s.sendGets, InFlight: getConns, Prompt: true})
 	s.folds = batch.New(batch.Config[getOp]{Send: s.sendFolds, InFlight: 1, Prompt: true})
@@ -83,7 +79,7 @@ func New(ctx context.Context, pool *pgxpool.Pool, opts ...Option) (*Store, error
 	background, stop := context.WithCancel(context.Background())
 	s.stopSweeper = stop
 	if cfg.sweepInterval > 0 {
-		s.sweeper.Go(func() { s.keepSweeping(background) })
+		s.sweeper.Go(func() { s.sweepPeriodically(background) })
 	}
 	return s, nil
 }
@@ -95,32 +91,4 @@ func (s *Store) Close() {
 	s.stopSweeper()
 	s.sweeper.Wait()
 	s.pool.Close()
-}
-
-// statements is the SQL that a store sends, with its names filled in.
-type statements struct {
-	get, put, putNew, sweep, scan string
-	finish, create, replace       txStatement
-}
-
-func newStatements(n names) statements {
-	insertAnswer := `INSERT INTO ` + n.object("") + ` AS r (id, expires_at, state, data)
-		VALUES (` + lockedID(`$1::uuid`) + `, clock_timestamp() + $3::bigint * interval '1 millisecond', 3, $2::bytea)
-		ON CONFLICT (id) `
-	put := `SELECT * FROM ` + n.object("_put") + `($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)`
-	return statements{
-		get:    `SELECT * FROM ` + n.object("_get") + `($1, $2)`,
-		put:    put,
-		putNew: unlessLocked(put),
-		finish: txStatement{sql: `SELECT true WHERE ` + n.object("_finish") + `($1::uuid, $2::uuid, $3::bytea, $4::bigint)`},
-		create: txStatement{insertAnswer + `DO NOTHING`, ` RETURNING true`},
-		// A claim that has expired still counts while its committed answer has not.
-		replace: txStatement{insertAnswer + `DO UPDATE
-			SET owner = NULL, rev = NULL, lease_ends = NULL, expires_at = excluded.expires_at, state = 3, data = excluded.data
-			WHERE r.state = 2 OR clock_timestamp() >= coalesce(
-				(SELECT a.expires_at FROM ` + n.object("_answers") + ` a WHERE r.state = 1 AND a.id = r.id), r.expires_at)`,
-			` RETURNING true`},
-		sweep: `SELECT * FROM ` + n.object("_sweep") + `($1, $2)`,
-		scan:  `SELECT * FROM ` + n.object("_scan") + `($1, $2, $3)`,
-	}
 }

@@ -29,13 +29,13 @@ func TestConformance(t *testing.T) {
 		"in batches, serializable, being swept": func(t *testing.T) *pgstore.Store {
 			pool := connect(t, database(t), defaultIsolation(pgx.Serializable))
 			st := open(t, pool, pgstore.WithSweepInterval(50*time.Millisecond))
-			st.NeverAlone()
+			st.AlwaysBatch()
 			return st
 		},
-		"in batches, with no shortcuts": func(t *testing.T) *pgstore.Store {
+		"in batches, as if behind a pooler": func(t *testing.T) *pgstore.Store {
 			st := open(t, connect(t, database(t)))
-			st.NeverAlone()
-			st.NoShortcuts()
+			st.AlwaysBatch()
+			st.AsIfPooled()
 			return st
 		},
 		"behind PgBouncer": func(t *testing.T) *pgstore.Store {
@@ -225,7 +225,7 @@ func TestLookupsStayOnTheKeyAsTheTableGrows(t *testing.T) {
 	work()
 	alone := st
 	st = open(t, pool)
-	st.NeverAlone()
+	st.AlwaysBatch()
 	work()
 	const rows = 10_000
 	execSQL(t, pool, `INSERT INTO idempotency_records (id, expires_at, state, data)

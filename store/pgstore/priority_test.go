@@ -69,7 +69,7 @@ func TestLargeSaveDoesNotWaitForLargeReads(t *testing.T) {
 	t.Parallel()
 	st, _ := fresh(t)
 	id, rec := claim(t, st)
-	st.FillSlowShare()
+	st.UseAllSlowConns()
 	answer := put(t, st, id, rec.Version, done(strings.Repeat("a", batch.Large+1)))
 	// A renewal that finds the answer reads it with the same priority.
 	if got, err := st.Put(t.Context(), id, rec.Version, renewed(rec)); err != nil || !got.Is(answer) {

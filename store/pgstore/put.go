@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/idempotency/idempotency/internal/batch"
-	"github.com/idempotency/idempotency/internal/purpose"
 	"github.com/idempotency/idempotency/store"
 )
 
@@ -23,17 +23,19 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 	}
 	ctx = batch.ForPut(ctx, old, next)
 	if next.State == store.Done {
-		if rec, err := s.foldCommitted(ctx, id); err != nil {
+		rec, err := s.foldCommitted(ctx, id)
+		if err != nil {
 			return store.Record{}, fmt.Errorf("pgstore: put: %w", err)
-		} else if rec.TTL > 0 {
+		}
+		if rec.TTL > 0 {
 			return rec, nil
 		}
 	}
 	op := &putOp{id: id, old: old, next: next}
-	rec, err := s.try(ctx, op)
+	rec, err := s.putOnce(ctx, op)
 	if err == nil && rec.State == store.Absent && op.kind() != creation {
-		// A record seldom vanishes, so only a creation pays for trying to insert.
-		rec, err = s.try(ctx, &putOp{id: id, next: next})
+		// The old record has expired, and only a creation can write where there is none.
+		rec, err = s.putOnce(ctx, &putOp{id: id, next: next})
 	}
 	replaceable := rec.State == store.Absent || op.kind() != creation && rec.Version == old
 	if err == nil && replaceable && !rec.Is(next) {
@@ -46,44 +48,15 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 	return rec, nil
 }
 
-type putOp struct {
-	id   store.ID
-	old  store.Version
-	next store.Record
-
-	found store.Entry
-	err   error
-}
-
-// putKind decides which lock a write takes. The order is the put function's.
-type putKind int
-
-const (
-	creation putKind = iota
-	renewal
-	change
-)
-
-func (op *putOp) kind() putKind {
-	switch {
-	case op.old == store.Version{}:
-		return creation
-	case purpose.Of(op.old, op.next) == purpose.Renew:
-		return renewal
-	default:
-		return change
-	}
-}
-
-// try sends op once and returns the record that is there afterwards.
-func (s *Store) try(ctx context.Context, op *putOp) (rec store.Record, err error) {
+// putOnce sends op once and returns the record that is there afterwards.
+func (s *Store) putOnce(ctx context.Context, op *putOp) (rec store.Record, err error) {
 	if err := s.send(ctx, op); err != nil {
 		return store.Record{}, err
 	}
-	if op.found.Size == skipped {
+	if op.found.Size == lockedSize {
 		rec, err = s.read(ctx, s.gets, op.id)
 	} else {
-		rec, err = s.whole(ctx, op.found)
+		rec, err = s.withData(ctx, op.found)
 	}
 	if err != nil {
 		return store.Record{}, notWritten(err)
@@ -112,7 +85,7 @@ func (s *Store) sendPuts(ctx context.Context, ops []*putOp) {
 	distinct := make([]*putOp, 0, len(ops))
 	for _, op := range ops {
 		if _, repeated := found[op.id]; !repeated {
-			// This stands unless the put function returns a row for the id.
+			// This is the result unless a statement returns another for the id.
 			found[op.id] = op.written()
 			distinct = append(distinct, op)
 		}
@@ -122,9 +95,9 @@ func (s *Store) sendPuts(ctx context.Context, ops []*putOp) {
 	})
 	failures := map[store.ID]error{}
 	for len(distinct) > 0 {
-		// Creations come first, so what has priority leaves with the last of them.
+		// Send from the end, where renewals and changes are, with up to maxLocks creations.
 		from := max(countKind(distinct, creation)-maxLocks, 0)
-		left, err := s.create(ctx, distinct[from:], found)
+		left, err := s.insert(ctx, distinct[from:], found)
 		if err == nil {
 			left, err = s.putAll(ctx, left, found)
 		}
@@ -138,86 +111,49 @@ func (s *Store) sendPuts(ctx context.Context, ops []*putOp) {
 	}
 }
 
-func countKind(ops []*putOp, kind putKind) (n int) {
-	for _, op := range ops {
-		if op.kind() == kind {
-			n++
-		}
+// insert is the quick way to do first claims and replays, if ops are all creations. They
+// have distinct ids, in order, so that two batches cannot deadlock. It puts each
+// result in found, and returns the operations that are left for the put function.
+func (s *Store) insert(ctx context.Context, ops []*putOp, found map[store.ID]store.Entry) (left []*putOp, _ error) {
+	if !s.direct || ops[len(ops)-1].kind() != creation || len(ops[0].next.Data) > batch.Large {
+		return ops, nil
 	}
-	return n
+	maxSize := min(batch.Large, 16*batch.Large/len(ops)) // The reply is bounded as the get function's is.
+	args := slices.Concat([]any{column(ops, (*putOp).uuid)}, recordColumns(ops), []any{maxSize})
+	finished := make(map[store.ID]bool, len(ops))
+	err := s.query(ctx, s.sql.insert, args, func(rows pgx.Rows) error {
+		var id pgtype.UUID
+		var ttl pgtype.Interval
+		var data []byte
+		if err := rows.Scan(&id, &ttl, &data); err != nil {
+			return err
+		}
+		switch {
+		case !ttl.Valid: // The record was inserted.
+			finished[id.Bytes] = true
+		case !finished[id.Bytes] && duration(ttl) > 0:
+			finished[id.Bytes] = true
+			answer := store.Record{State: store.Done, TTL: duration(ttl), Data: data}
+			found[id.Bytes] = store.Entry{ID: id.Bytes, Size: len(data), Record: answer}
+		}
+		return nil
+	})
+	if err != nil {
+		return ops, err
+	}
+	return slices.DeleteFunc(ops, func(op *putOp) bool { return finished[op.id] }), nil
 }
 
-// putAll gives sorted operations to the put function, without those whose ids handlers
-// have locked. It puts each result in found, and returns the operations that have failed.
+// putAll gives sorted operations to the put function. If handlers have locked some of the
+// ids, it tries again without those. It puts each result in found, and returns the
+// operations that have failed.
 func (s *Store) putAll(ctx context.Context, ops []*putOp, found map[store.ID]store.Entry) (failed []*putOp, _ error) {
 	for before := 0; len(ops) != before && len(ops) > 0; {
-		sql := s.sql.put
-		if ops[0].kind() == creation {
-			sql = s.sql.putNew
-		}
-		if err := s.transact(ctx, sql, putArgs(ops), into(found)); err != nil {
+		if err := s.transact(ctx, s.sql.put, putArgs(ops), collectInto(found)); err != nil {
 			return ops, err
 		}
 		before = len(ops)
-		ops = slices.DeleteFunc(ops, func(op *putOp) bool { return found[op.id].Size == skipped })
+		ops = slices.DeleteFunc(ops, func(op *putOp) bool { return found[op.id].Size == lockedSize })
 	}
 	return nil, nil
-}
-
-// putArgs turns sorted operations into the arguments of the put function.
-func putArgs(ops []*putOp) []any {
-	lastNew := countKind(ops, creation)
-	lastRenewal := lastNew + countKind(ops, renewal)
-	return slices.Concat([]any{
-		lastNew, lastRenewal, column(ops, (*putOp).uuid),
-		column(ops, func(op *putOp) pgtype.UUID { return asUUID(op.old.Owner) }),
-		column(ops, func(op *putOp) int64 { return int64(op.old.Rev) }),
-	}, recordColumns(ops), []any{batch.Large})
-}
-
-func recordColumns(ops []*putOp) []any {
-	return []any{
-		column(ops, (*putOp).state), column(ops, (*putOp).owner), column(ops, (*putOp).rev),
-		column(ops, (*putOp).lease), column(ops, (*putOp).ttl), column(ops, (*putOp).data),
-	}
-}
-
-func (op *putOp) uuid() pgtype.UUID { return asUUID(op.id) }
-
-func (op *putOp) state() int16 { return int16(op.next.State) }
-
-func (op *putOp) owner() pgtype.UUID {
-	return pgtype.UUID{Bytes: op.next.Version.Owner, Valid: op.next.State != store.Done}
-}
-
-func (op *putOp) rev() pgtype.Int8 {
-	return pgtype.Int8{Int64: int64(op.next.Version.Rev), Valid: op.next.State != store.Done}
-}
-
-func (op *putOp) lease() pgtype.Interval {
-	return pgtype.Interval{Microseconds: op.next.Lease.Microseconds(), Valid: op.next.State == store.Held}
-}
-
-func (op *putOp) ttl() pgtype.Interval {
-	return pgtype.Interval{Microseconds: op.next.TTL.Microseconds(), Valid: true}
-}
-
-func (op *putOp) data() []byte {
-	if op.next.Data == nil {
-		return []byte{} // nil would be NULL
-	}
-	return op.next.Data
-}
-
-// written is what op finds if its record is written.
-func (op *putOp) written() store.Entry {
-	return store.Entry{ID: op.id, Record: op.next, Size: len(op.next.Data)}
-}
-
-func column[T any](ops []*putOp, field func(*putOp) T) pgtype.FlatArray[T] {
-	values := make(pgtype.FlatArray[T], len(ops))
-	for i, op := range ops {
-		values[i] = field(op)
-	}
-	return values
 }

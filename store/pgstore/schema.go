@@ -36,7 +36,7 @@ var schemaSQL string
 // several processes at once, and locks no table that is already up to date.
 // It returns [ErrSchemaVersion] rather than touch a table it does not know.
 func Migrate(ctx context.Context, pool *pgxpool.Pool, opts ...Option) error {
-	cfg, err := prepare(pool, opts)
+	cfg, err := configure(pool, opts)
 	if err != nil {
 		return fmt.Errorf("pgstore: %w", err)
 	}
@@ -61,7 +61,7 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool, opts ...Option) error {
 	return nil
 }
 
-func prepare(pool *pgxpool.Pool, opts []Option) (config, error) {
+func configure(pool *pgxpool.Pool, opts []Option) (config, error) {
 	if pool == nil {
 		return config{}, errors.New("the pool is nil")
 	}
@@ -103,8 +103,8 @@ func (n names) script() string {
 type installation struct {
 	names
 	hasSchema bool
-	// pooled means that a pooler such as PgBouncer is in between. It gives
-	// itself away by making up the process id in the handshake.
+	// pooled means that a pooler such as PgBouncer is in between. A pooler
+	// sends a process id in the handshake that is not the server's.
 	pooled bool
 }
 

@@ -53,7 +53,7 @@ func (s *Store) sweepOnce(ctx context.Context, since pgtype.Timestamptz) (sweepS
 	return step, err
 }
 
-func (s *Store) keepSweeping(ctx context.Context) {
+func (s *Store) sweepPeriodically(ctx context.Context) {
 	for wait.Sleep(ctx, s.cfg.sweepInterval) == nil {
 		if _, err := s.Sweep(ctx); err != nil && ctx.Err() == nil {
 			s.cfg.logger.WarnContext(ctx, "idempotency: expired records were not swept", "error", err)

@@ -44,7 +44,7 @@ func inEachMode(t *testing.T, test func(t *testing.T, st *pgstore.Store, begin f
 				pool := connect(t, url, defaultIsolation(level))
 				st := open(t, pool)
 				if batched {
-					st.NeverAlone()
+					st.AlwaysBatch()
 				}
 				test(t, st, func() pgx.Tx { return begin(t, pool, level) })
 			})
