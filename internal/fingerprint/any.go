@@ -11,27 +11,34 @@ import (
 
 const (
 	anyPrefix = "type.googleapis.com/"
-	urlTag    = 1<<3 | byte(protowire.BytesType)
+
+	anyURLField     = 1
+	anyPayloadField = 2
+	urlTag          = anyURLField<<3 | byte(protowire.BytesType)
 )
 
-// repack is [walker.message] for an Any.
-func (w *walker) repack(b []byte, p *place, depth int) ([]byte, bool) {
-	var url, payload, others []byte
+// splitAny returns an Any's two values, and its unknown fields.
+func (w *walker) splitAny(b []byte) (url, payload, others []byte) {
 	for at := 0; at < len(b) && w.err == nil; {
 		f, size := w.next(b[at:])
 		switch {
-		case f.num == 1 && f.typ == protowire.BytesType:
+		case f.num == anyURLField && f.typ == protowire.BytesType:
 			url = f.value
-		case f.num == 2 && f.typ == protowire.BytesType:
+		case f.num == anyPayloadField && f.typ == protowire.BytesType:
 			payload = f.value
 		default:
 			others = append(others, b[at:at+size]...)
 		}
 		at += size
 	}
+	return url, payload, others
+}
+
+// repack is [walker.message] for an Any.
+func (w *walker) repack(b []byte, depth int) ([]byte, bool) {
+	url, packed, others := w.splitAny(b)
 	held := w.held(url)
-	packed := payload
-	payload = w.payload(packed, held, p, depth+anyDepth)
+	payload := w.payload(packed, held, depth+anyDepth)
 	// The size shows that each of the two fields is there once, in its shortest form.
 	if held.usualURL && len(packed) > 0 && b[0] == urlTag && bytes.Equal(payload, packed) &&
 		len(b) == 2+protowire.SizeBytes(len(url))+protowire.SizeBytes(len(packed)) {
@@ -43,21 +50,22 @@ func (w *walker) repack(b []byte, p *place, depth int) ([]byte, bool) {
 	}
 	out := w.scratch[:0]
 	if len(url) > 0 {
-		out = protowire.AppendTag(out, 1, protowire.BytesType)
+		out = protowire.AppendTag(out, anyURLField, protowire.BytesType)
 		out = protowire.AppendVarint(out, uint64(len(anyPrefix)+len(held.name)))
 		out = append(append(out, anyPrefix...), held.name...)
 	}
 	if len(payload) > 0 {
-		out = protowire.AppendBytes(protowire.AppendTag(out, 2, protowire.BytesType), payload)
+		out = protowire.AppendBytes(protowire.AppendTag(out, anyPayloadField, protowire.BytesType), payload)
 	}
-	if out = append(out, others...); bytes.Equal(out, b) {
+	out = append(out, others...)
+	if bytes.Equal(out, b) {
 		return b, false
 	}
 	w.scratch = nil
 	return out, true
 }
 
-// heldType is what an Any's URL names. The last two are nil if this build lacks it.
+// heldType is what an Any's URL names. typ and layout are nil if this build lacks the type.
 type heldType struct {
 	url, name []byte
 	usualURL  bool
@@ -65,7 +73,8 @@ type heldType struct {
 	layout    *layout
 }
 
-// held remembers the last type, since the Anys of a list mostly have one.
+// held returns the type that url names. It remembers the last one, since the
+// Anys of a list usually hold the same type.
 func (w *walker) held(url []byte) heldType {
 	if !bytes.Equal(url, w.lastHeld.url) {
 		h := heldType{url: url, name: url[bytes.LastIndexByte(url, '/')+1:]}
@@ -79,26 +88,34 @@ func (w *walker) held(url []byte) heldType {
 	return w.lastHeld
 }
 
-// payload returns bytes that are no message at all as they are: the handler
-// may not care what an Any holds.
-func (w *walker) payload(b []byte, held heldType, p *place, depth int) []byte {
-	if w.err != nil {
+// payload returns the canonical form of an Any's payload. A malformed payload is
+// returned unchanged and is no error, because the handler may never unpack it.
+func (w *walker) payload(b []byte, held heldType, depth int) []byte {
+	b, ok := w.normalize(b, held, depth)
+	if !ok {
 		return b
 	}
-	l := held.layout
-	if l != nil && !l.isNormal(b, depth) {
-		m := held.typ.New()
-		if (proto.UnmarshalOptions{AllowPartial: true}).Unmarshal(b, m.Interface()) != nil {
-			return b
-		}
-		if b, w.err = marshal(nil, m); w.err != nil {
-			return nil
-		}
-	}
-	canonical, _ := w.message(b, l, nil, p.enter(2, l), depth)
-	if l == nil && w.err != nil && depth <= maxDepth {
+	canonical, _ := w.message(b, held.layout, nil, depth)
+	if held.layout == nil && w.err != nil && depth <= maxDepth {
 		w.err = nil
 		return b
 	}
 	return canonical
+}
+
+// normalize returns a payload as this build would marshal it, or unchanged if
+// the build lacks its type. It returns b and false if b does not parse.
+func (w *walker) normalize(b []byte, held heldType, depth int) ([]byte, bool) {
+	if w.err != nil {
+		return b, false
+	}
+	if held.layout == nil || held.layout.isNormal(b, depth) {
+		return b, true
+	}
+	m := held.typ.New()
+	if (proto.UnmarshalOptions{AllowPartial: true}).Unmarshal(b, m.Interface()) != nil {
+		return b, false
+	}
+	b, w.err = marshal(m)
+	return b, w.err == nil
 }

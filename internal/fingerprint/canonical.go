@@ -21,7 +21,7 @@ const (
 // ErrTooDeep is the error for a message that is nested beyond the limit.
 var ErrTooDeep = fmt.Errorf("messages are nested more than %d deep, where an Any counts for %d", maxDepth, anyDepth)
 
-// maxReserved bounds the room that a level holds while those below it are walked.
+// maxReserved bounds the buffer that each level of nesting allocates in advance.
 const maxReserved = 4 << 10
 
 // walker rewrites wire bytes in canonical form: fields in order of number, map
@@ -33,7 +33,7 @@ type walker struct {
 	sortedNested bool // some nested message was out of order
 	err          error
 
-	lastHeld heldType // by an Any
+	lastHeld heldType // the type in the last Any
 	scratch  []byte
 }
 
@@ -48,7 +48,8 @@ type field struct {
 func (w *walker) next(b []byte) (_ field, size int) {
 	// Most fields have a tag of one byte, and a length or a value of one.
 	if len(b) >= 2 && b[0]|b[1] < 0x80 && b[0]>>3 != 0 {
-		switch num, typ, end := protowire.Number(b[0]>>3), protowire.Type(b[0]&7), 2+int(b[1]); {
+		num, typ, end := protowire.Number(b[0]>>3), protowire.Type(b[0]&7), 2+int(b[1])
+		switch {
 		case typ == protowire.VarintType:
 			return field{num: num, typ: typ}, 2
 		case typ == protowire.BytesType && end <= len(b):
@@ -82,19 +83,18 @@ func (f field) appendWith(b, value []byte) []byte {
 	return protowire.AppendBytes(b, value)
 }
 
-// message takes a nil l for a message whose type is not known. The place
-// is nil except during a search for zeros.
-func (w *walker) message(b []byte, l *layout, ignore Ignore, p *place, depth int) ([]byte, bool) {
+// message takes a nil l for a message whose type is not known.
+func (w *walker) message(b []byte, l *layout, ignore Ignore, depth int) ([]byte, bool) {
 	if depth > maxDepth {
 		w.err = ErrTooDeep
 		return b, false
 	}
 	if l != nil && l.isAny {
-		return w.repack(b, p, depth)
+		return w.repack(b, depth)
 	}
 
 	var out []byte
-	copied := 0 // out stands for b[:copied]
+	copied := 0 // out is the canonical form of b[:copied]
 	replace := func(from, to int) {
 		if out == nil {
 			out = make([]byte, 0, min(len(b), maxReserved))
@@ -102,7 +102,7 @@ func (w *walker) message(b []byte, l *layout, ignore Ignore, p *place, depth int
 		out, copied = append(out, b[copied:from]...), to
 	}
 	var last protowire.Number
-	var s *slot
+	var s *fieldLayout
 	inOrder := true
 	for at := 0; at < len(b) && w.err == nil; {
 		f, size := w.next(b[at:])
@@ -127,15 +127,14 @@ func (w *walker) message(b []byte, l *layout, ignore Ignore, p *place, depth int
 			// The number is known, but with this wire type it is an unknown field.
 		case s.isMap:
 			var entries [][]byte
-			entries, end = w.entries(b, at, s, p, depth)
+			entries, end = w.entries(b, at, s, depth)
 			replace(at, end)
 			for _, entry := range entries {
 				out = f.appendWith(out, entry)
 			}
 		default:
-			typ := s.layout()
-			value, changed := w.message(f.value, typ, inner, p.enter(f.num, typ), depth+1)
-			if named && len(value) == 0 && !s.list && s.fd.ContainingOneof() == nil {
+			value, changed := w.message(f.value, s.layout(), inner, depth+1)
+			if named && len(value) == 0 && s.omittedIfEmptied() {
 				replace(at, end) // it was there only to hold ignored fields
 			} else if changed {
 				replace(at, end)
@@ -153,28 +152,21 @@ func (w *walker) message(b []byte, l *layout, ignore Ignore, p *place, depth int
 		w.sortedNested = w.sortedNested || depth > 0
 		b, changed = w.sortFields(b), true
 	}
-	if p != nil && w.err == nil {
-		respelled, differs := p.visit(w, b)
-		return respelled, changed || differs
-	}
 	return b, changed
 }
 
 // entries returns the sorted entries of the map that starts at b[at], and
 // where it ends.
-func (w *walker) entries(b []byte, at int, s *slot, p *place, depth int) ([][]byte, int) {
+func (w *walker) entries(b []byte, at int, s *fieldLayout, depth int) ([][]byte, int) {
 	var entries [][]byte
 	num, nested := s.fd.Number(), s.fd.MapValue().Message() != nil
-	if nested {
-		p = p.enter(num, s.layout())
-	}
 	for at < len(b) && w.err == nil {
 		f, size := w.next(b[at:])
 		if f.num != num || f.typ != protowire.BytesType {
 			break
 		}
 		if nested {
-			f.value, _ = w.message(f.value, s.layout(), nil, p, depth+1)
+			f.value, _ = w.message(f.value, s.layout(), nil, depth+1)
 		}
 		entries = append(entries, f.value)
 		at += size

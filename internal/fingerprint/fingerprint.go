@@ -9,7 +9,6 @@ package fingerprint
 
 import (
 	"crypto/sha256"
-	"sync"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -18,7 +17,7 @@ import (
 // Digest is the first half of a SHA-256.
 type Digest [16]byte
 
-// Sum is a fingerprint. The zero Sum is none, and matches every other.
+// Sum is a fingerprint. The zero Sum means "no fingerprint", and matches any Sum.
 //
 // A build that lacks a nested message's type has to hash its bytes as they
 // came. Most encoders write fields in order of number, but Go's writes oneofs
@@ -29,8 +28,8 @@ type Sum struct {
 	// GoOrder has those of nested messages in the order that Go writes them.
 	GoOrder Digest
 
-	// What [Of] was given. Whatever outlives the call should keep only the
-	// digests, or it keeps the request in memory.
+	// The arguments of [Of]. To keep a Sum after its call, copy only the digests,
+	// so that the request can be freed.
 	request proto.Message
 	ignore  *Ignore // a pointer, to keep Sum comparable; nil if empty
 }
@@ -38,29 +37,20 @@ type Sum struct {
 // Matches reports whether the two messages mean the same to this build.
 //
 // If the digests differ and s came from [Of], it reads that request again, to
-// allow for zeros that another build saw differently. So nobody may be changing
-// the request meanwhile. One that has been changed matches only by its digests.
+// allow for zeros that another build saw differently. The request must not change
+// during the call. If it has changed since [Of], only the digests are compared.
 func (s Sum) Matches(stored Sum) bool {
 	return s.Sorted == stored.Sorted || s.Sorted == stored.GoOrder || s.GoOrder == stored.Sorted || s.GoOrder == stored.GoOrder ||
 		s == Sum{} || stored == Sum{} || s.differsOnlyInZeros(stored)
 }
 
-const maxPooled = 128 << 10
-
-var buffers = sync.Pool{New: func() any { return new([]byte) }}
-
 // Of returns the fingerprint of m without the ignored fields. It returns
 // [ErrTooDeep] for a message that is nested beyond the limit.
 func Of(m proto.Message, ignore Ignore) (Sum, error) {
-	buf := buffers.Get().(*[]byte)
-	defer buffers.Put(buf)
 	msg := m.ProtoReflect()
-	wire, err := marshal((*buf)[:0], msg)
+	wire, err := marshal(msg)
 	if err != nil {
 		return Sum{}, err
-	}
-	if cap(wire) <= maxPooled {
-		*buf = wire
 	}
 
 	var w walker
@@ -78,7 +68,7 @@ func Of(m proto.Message, ignore Ignore) (Sum, error) {
 }
 
 func (w *walker) digest(wire []byte, l *layout, ignore Ignore) Digest {
-	canonical, _ := w.message(wire, l, ignore, nil, 0)
+	canonical, _ := w.message(wire, l, ignore, 0)
 	return hash(canonical)
 }
 
@@ -87,8 +77,8 @@ func hash(canonical []byte) Digest {
 	return Digest(full[:len(Digest{})])
 }
 
-func marshal(b []byte, m protoreflect.Message) ([]byte, error) {
+func marshal(m protoreflect.Message) ([]byte, error) {
 	// Generated messages always write their fields in the same order, and are
 	// much faster when they need not sort maps. Dynamic ones must be told.
-	return proto.MarshalOptions{AllowPartial: true, Deterministic: m.ProtoMethods() == nil}.MarshalAppend(b, m.Interface())
+	return proto.MarshalOptions{AllowPartial: true, Deterministic: m.ProtoMethods() == nil}.Marshal(m.Interface())
 }

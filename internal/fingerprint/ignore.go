@@ -24,7 +24,8 @@ func (ig Ignore) Add(md protoreflect.MessageDescriptor, path string) error {
 			return fmt.Errorf("%q: %s has no field %q", path, md.FullName(), name)
 		}
 		numbers = append(numbers, fd.Number())
-		if md = fd.Message(); fd.IsMap() || md != nil && md.FullName() == "google.protobuf.Any" {
+		md = fd.Message()
+		if fd.IsMap() || md != nil && md.FullName() == "google.protobuf.Any" {
 			md = nil
 		}
 	}

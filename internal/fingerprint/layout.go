@@ -14,7 +14,7 @@ import (
 )
 
 // layout is what a walk needs of a message's descriptor, in a form that is
-// quicker to ask. A nil layout is that of a type which this build lacks.
+// quicker to read. A nil layout is that of a type which this build lacks.
 type layout struct {
 	md    protoreflect.MessageDescriptor
 	isAny bool
@@ -22,12 +22,14 @@ type layout struct {
 	// encodes it.
 	standard bool
 
-	low  [64]*slot // by number
-	high map[protowire.Number]*slot
+	low  [64]*fieldLayout // by number
+	high map[protowire.Number]*fieldLayout
+
+	zeros []zero // from [meaninglessZeros]
 }
 
-// slot is the same for a field.
-type slot struct {
+// fieldLayout is what a walk needs of a field's descriptor.
+type fieldLayout struct {
 	kind protoreflect.Kind
 	typ  protowire.Type // of one value
 
@@ -43,17 +45,18 @@ const maxLayouts = 4096
 
 var layouts cow.Map[protoreflect.MessageDescriptor, *layout]
 
-// layoutOf also reports whether the layout is kept for good.
+// layoutOf also reports whether the layout is in the cache.
 func layoutOf(md protoreflect.MessageDescriptor) (_ *layout, kept bool) {
 	if l := layouts.Snapshot()[md]; l != nil {
 		return l, true
 	}
-	l := &layout{md: md, isAny: md.FullName() == "google.protobuf.Any", standard: isStandard(md), high: map[protowire.Number]*slot{}}
+	l := &layout{md: md, isAny: md.FullName() == "google.protobuf.Any", standard: isStandard(md), high: map[protowire.Number]*fieldLayout{}}
+	l.zeros = meaninglessZeros(md)
 	for i := range md.Fields().Len() {
 		if fd := md.Fields().Get(i); int(fd.Number()) < len(l.low) {
-			l.low[fd.Number()] = newSlot(fd)
+			l.low[fd.Number()] = newFieldLayout(fd)
 		} else {
-			l.high[fd.Number()] = newSlot(fd)
+			l.high[fd.Number()] = newFieldLayout(fd)
 		}
 	}
 	return layouts.Add(md, l, maxLayouts)
@@ -68,9 +71,9 @@ func isStandard(md protoreflect.MessageDescriptor) bool {
 	return typ == reflect.TypeOf(new(anypb.Any).ProtoReflect()) || typ == reflect.TypeFor[*dynamicpb.Message]()
 }
 
-func newSlot(fd protoreflect.FieldDescriptor) *slot {
+func newFieldLayout(fd protoreflect.FieldDescriptor) *fieldLayout {
 	oneof := fd.ContainingOneof()
-	return &slot{
+	return &fieldLayout{
 		kind: fd.Kind(), typ: wireType(fd.Kind()), fd: fd, message: fd.Message(),
 		isMap: fd.IsMap(), list: fd.IsList(), packed: fd.IsPacked(), presence: fd.HasPresence(), oneof: oneof != nil && !oneof.IsSynthetic(),
 	}
@@ -92,7 +95,7 @@ func wireType(kind protoreflect.Kind) protowire.Type {
 }
 
 // declared returns the field with that number, unless it is unknown or an extension.
-func (l *layout) declared(num protowire.Number) *slot {
+func (l *layout) declared(num protowire.Number) *fieldLayout {
 	if uint(num) < uint(len(l.low)) {
 		return l.low[num]
 	}
@@ -100,7 +103,7 @@ func (l *layout) declared(num protowire.Number) *slot {
 }
 
 // field returns the field or extension, or nil if this build lacks it.
-func (l *layout) field(num protowire.Number) *slot {
+func (l *layout) field(num protowire.Number) *fieldLayout {
 	if l == nil {
 		return nil
 	}
@@ -111,15 +114,20 @@ func (l *layout) field(num protowire.Number) *slot {
 	if err != nil {
 		return nil
 	}
-	return newSlot(xt.TypeDescriptor())
+	return newFieldLayout(xt.TypeDescriptor())
 }
 
+// omittedIfEmptied reports whether the field's message is left out when it holds
+// only ignored fields. An item of a list or a oneof's choice counts even then.
+func (s *fieldLayout) omittedIfEmptied() bool { return !s.list && s.fd.ContainingOneof() == nil }
+
 // layout is that of the field's messages, or of its map's entries.
-func (s *slot) layout() *layout {
+func (s *fieldLayout) layout() *layout {
 	l := s.inner.Load()
 	if l == nil {
 		var kept bool
-		if l, kept = layoutOf(s.message); kept {
+		l, kept = layoutOf(s.message)
+		if kept {
 			s.inner.Store(l)
 		}
 	}

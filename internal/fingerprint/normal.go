@@ -10,7 +10,7 @@ import (
 )
 
 // isNormal reports whether parsing b and marshalling it again would certainly give
-// b back, which spares most Anys that work. It says no to whatever is unusual:
+// b back, which spares most Anys that work. It is false for anything unusual:
 // maps, groups, extensions, unknown fields, and a oneof that is not last.
 func (l *layout) isNormal(b []byte, depth int) bool {
 	if !l.standard || depth > maxDepth {
@@ -24,15 +24,16 @@ func (l *layout) isNormal(b []byte, depth int) bool {
 		if n == 0 || s == nil || s.isMap {
 			return false
 		}
-		want, consume := s.typ, (*slot).normalValue
+		want, consume := s.typ, (*fieldLayout).normalValue
 		if s.packed {
-			want, consume = protowire.BytesType, (*slot).normalPacked
+			want, consume = protowire.BytesType, (*fieldLayout).normalPacked
 		}
 		size := consume(s, b[n:], depth)
 		if typ != want || size == 0 {
 			return false
 		}
-		if b = b[n+size:]; s.oneof {
+		b = b[n+size:]
+		if s.oneof {
 			return len(b) == 0
 		}
 		if num < last || num == last && (!s.list || s.packed) {
@@ -45,7 +46,7 @@ func (l *layout) isNormal(b []byte, depth int) bool {
 
 // normalValue returns the size of the value that b starts with, or 0 if it might
 // be written otherwise, or not at all.
-func (s *slot) normalValue(b []byte, depth int) int {
+func (s *fieldLayout) normalValue(b []byte, depth int) int {
 	var v uint64 // a number, or a length
 	var n int
 	ok := true
@@ -76,14 +77,15 @@ func (s *slot) normalValue(b []byte, depth int) int {
 }
 
 // normalPacked is normalValue for a packed list.
-func (s *slot) normalPacked(b []byte, depth int) int {
+func (s *fieldLayout) normalPacked(b []byte, depth int) int {
 	values, n := shortestBytes(b)
 	for {
 		size := s.normalValue(values, depth)
 		if size == 0 {
 			return 0
 		}
-		if values = values[size:]; len(values) == 0 {
+		values = values[size:]
+		if len(values) == 0 {
 			return n
 		}
 	}
@@ -108,13 +110,15 @@ func shortestVarint(b []byte) (v uint64, size int) {
 	if len(b) > 0 && b[0] < 0x80 {
 		return uint64(b[0]), 1
 	}
-	if v, size = protowire.ConsumeVarint(b); size != protowire.SizeVarint(v) {
+	v, size = protowire.ConsumeVarint(b)
+	if size != protowire.SizeVarint(v) {
 		return 0, 0
 	}
 	return v, size
 }
 
-// shortestBytes is the same for a length and as many bytes.
+// shortestBytes returns a size of 0 unless b starts with a length that has no
+// padding, followed by that many bytes.
 func shortestBytes(b []byte) (value []byte, size int) {
 	length, n := shortestVarint(b)
 	if n == 0 || length > uint64(len(b)-n) {

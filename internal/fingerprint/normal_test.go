@@ -124,7 +124,7 @@ func checkNormal(t *testing.T, mt protoreflect.MessageType, b []byte) bool {
 	if err := (proto.UnmarshalOptions{AllowPartial: true}).Unmarshal(b, m.Interface()); err != nil {
 		t.Fatalf("%s %x: %v", mt.Descriptor().FullName(), b, err)
 	}
-	if again, err := marshal(nil, m); err != nil || !bytes.Equal(again, b) {
+	if again, err := marshal(m); err != nil || !bytes.Equal(again, b) {
 		t.Fatalf("%s %x is written as %x, %v", mt.Descriptor().FullName(), b, again, err)
 	}
 	return true

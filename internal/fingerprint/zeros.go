@@ -3,7 +3,6 @@ package fingerprint
 import (
 	"cmp"
 	"iter"
-	"maps"
 	"math/bits"
 	"slices"
 
@@ -16,7 +15,7 @@ import (
 // bytes. Neither can hash as the other does: the first no longer sees the zero,
 // and the second cannot tell whether it matters, as it does in an optional field.
 //
-// So when digests differ, a search hashes other spellings of the request, and
+// So when digests differ, a search hashes other encodings of the request, and
 // looks for the one that the other build saw. Each differs from the request only
 // in zeros that mean nothing to this build. That is why a match is never wrong,
 // and why the limits below can only lead to a refusal.
@@ -25,106 +24,71 @@ const (
 	searchBytes = 1 << 20
 	minTries    = 16
 	maxTries    = 1024
-	// maxPlaces bounds the paths into a recursive type.
-	maxPlaces = 256
-	// combined is how many of the likeliest zeros are tried in every combination.
-	combined = 9
+
+	// The search ends with combinations of the maxCombined likeliest zeros. There
+	// are hundreds, and a request that really differs pays for each one. So it tries
+	// as many as fit in combinationBytes, but at least minCombinations.
+	maxCombined      = 9
+	combinationBytes = 8 << 10
+	minCombinations  = 40
 )
 
-// search is the state of one comparison.
-type search struct {
-	places []*place // the request itself is first
-	// surveyed is false during the first walk, which changes nothing and finds
-	// the places and their zeros.
-	surveyed bool
-	room     int // for the zeros that this spelling adds
-}
-
-// place is the messages of one type at one path, such as all items of a list.
-// A spelling treats them alike.
-type place struct {
-	search *search
-	*layout
-	inner map[step]*place
-
-	messages int
-	present  map[protowire.Number]int  // in how many messages
-	unknown  map[protowire.Number]bool // fields that this build lacks, seen as a zero
-
-	add  []zero // in order of number
-	drop map[protowire.Number]bool
-}
-
-// step has the type's name because the Anys at one path may hold different types.
-type step struct {
-	num  protowire.Number
-	name protoreflect.FullName
-}
-
-// zero is one way in which the other build may have seen more or less.
+// zero is a zero-valued field that the other build may have hashed differently.
 type zero struct {
-	place *place
-	num   protowire.Number
-	// spelling is the field as a client writes it out, to be added where it is
+	path *path
+	num  protowire.Number
+	// encoded is the field as a client writes it out, to be added where it is
 	// absent. It is nil for a field that this build lacks, which is to be dropped.
-	spelling []byte
-	// age is lower for the fields that two builds are likelier to differ in.
-	age int
+	encoded []byte
+	// rank is lower for the fields that two builds are likelier to differ in. It is 0
+	// for a field that this build lacks, and 1 for the newest field of a message.
+	rank int
 }
 
-// differsOnlyInZeros reports whether some build could have got other from the
-// request that s was taken of.
+// differsOnlyInZeros reports whether another build could have computed other
+// from the request of s.
 func (s Sum) differsOnlyInZeros(other Sum) bool {
 	if s.request == nil {
-		return false
-	}
-	msg := s.request.ProtoReflect()
-	wire, err := marshal(nil, msg)
-	if err != nil {
 		return false
 	}
 	var ignore Ignore
 	if s.ignore != nil {
 		ignore = *s.ignore
 	}
-	var sr search
-	l, _ := layoutOf(msg.Descriptor())
-	root, hashed := sr.newPlace(l), 0
-	digest := func() (Digest, bool) {
-		sr.room = searchBytes + len(wire)
-		var w walker
-		canonical, _ := w.message(wire, l, ignore, root, 0)
-		hashed += max(len(canonical), len(wire))
-		return hash(canonical), w.err == nil
+	t, err := newTemplate(s.request.ProtoReflect(), ignore)
+	if err != nil {
+		return false
 	}
-	if d, ok := digest(); !ok || d != s.Sorted {
-		return false // the request has been changed since
+	canonical := t.encode(nil)
+	if hash(canonical) != s.Sorted {
+		return false // the request has changed since Of read it
 	}
-	sr.surveyed = true
 
-	tries := 0
-	for zeros := range sr.spellings() {
-		sr.choose(zeros)
-		if d, ok := digest(); ok && (d == other.Sorted || d == other.GoOrder) {
+	tries, hashed := 0, 0
+	for zeros := range candidates(t.paths, max(minCombinations, combinationBytes/(len(canonical)+1))) {
+		encoded := t.encode(zeros)
+		if d := hash(encoded); d == other.Sorted || d == other.GoOrder {
 			return true
 		}
-		if tries++; tries == maxTries || tries >= minTries && hashed >= searchBytes {
+		tries++
+		hashed += len(encoded)
+		if tries == maxTries || tries >= minTries && hashed >= searchBytes {
 			break
 		}
 	}
 	return false
 }
 
-// spellings yields sets of zeros, the likeliest first.
-func (sr *search) spellings() iter.Seq[[]zero] {
-	var all, unknown []zero
-	var byPlace [][]zero
-	for _, p := range sr.places {
-		absent := p.absentZeros()
-		unknown, all, byPlace = append(unknown, p.unknownZeros()...), append(all, absent...), append(byPlace, absent)
+// candidates yields the sets of zeros to try, the likeliest first.
+func candidates(paths []*path, maxCombinations int) iter.Seq[[]zero] {
+	var unknown []zero
+	var absentByPath [][]zero
+	for _, p := range paths {
+		unknown = append(unknown, p.unknownZeros()...)
+		absentByPath = append(absentByPath, p.absentZeros())
 	}
-	all = slices.Concat(unknown, all)
-	slices.SortStableFunc(all, func(a, b zero) int { return cmp.Compare(a.age, b.age) })
+	all := slices.Concat(unknown, slices.Concat(absentByPath...))
+	slices.SortStableFunc(all, func(a, b zero) int { return cmp.Compare(a.rank, b.rank) })
 
 	return func(yield func([]zero) bool) {
 		// The other build has every field that this one lacks.
@@ -138,131 +102,85 @@ func (sr *search) spellings() iter.Seq[[]zero] {
 			}
 		}
 		// The other build lacks the last few fields of one message.
-		for _, absent := range byPlace {
+		for _, absent := range absentByPath {
 			for n := 2; n <= len(absent); n++ {
 				if !yield(absent[:n]) {
 					return
 				}
 			}
 		}
-		for set := range uint(1) << min(len(all), combined) {
-			if bits.OnesCount(set) > 1 && !yield(subset(all, set)) {
+		for zeros := range combinations(all[:min(len(all), maxCombined)], maxCombinations) {
+			if !yield(zeros) {
 				return
 			}
 		}
 	}
 }
 
-func subset(all []zero, set uint) (some []zero) {
-	for ; set != 0; set &= set - 1 {
-		some = append(some, all[bits.TrailingZeros(set)])
+// combinations yields up to limit sets of two or more zeros, in order of the sum
+// of their ranks. Each set is valid until the next.
+func combinations(zeros []zero, limit int) iter.Seq[[]zero] {
+	// A set is a bit mask over zeros.
+	sums := make([]int, 1<<len(zeros))
+	for set := uint(1); set < uint(len(sums)); set++ {
+		sums[set] = sums[set&(set-1)] + zeros[bits.TrailingZeros(set)].rank
 	}
-	return some
-}
-
-// choose makes the next walk add or drop these zeros and no others.
-func (sr *search) choose(zeros []zero) {
-	for _, p := range sr.places {
-		p.add = p.add[:0]
-		clear(p.drop)
-	}
-	for _, z := range zeros {
-		if p := z.place; z.spelling == nil {
-			p.drop[z.num] = true
-		} else {
-			at, _ := slices.BinarySearchFunc(p.add, z, func(a, b zero) int { return cmp.Compare(a.num, b.num) })
-			p.add = slices.Insert(p.add, at, z)
-		}
-	}
-}
-
-func (sr *search) newPlace(l *layout) *place {
-	p := &place{
-		search: sr, layout: l, inner: map[step]*place{},
-		present: map[protowire.Number]int{}, unknown: map[protowire.Number]bool{}, drop: map[protowire.Number]bool{},
-	}
-	sr.places = append(sr.places, p)
-	return p
-}
-
-// enter returns the place of the messages in a field, or nil if they are to be
-// left as they are. Without their type, nothing says that a zero has no meaning.
-func (p *place) enter(num protowire.Number, l *layout) *place {
-	if p == nil || l == nil {
-		return nil
-	}
-	return p.at(num, l)
-}
-
-// at is apart from enter so that the compiler inlines that on every request's path.
-func (p *place) at(num protowire.Number, l *layout) *place {
-	to := step{num, l.md.FullName()}
-	if p.inner[to] == nil && len(p.search.places) < maxPlaces {
-		p.inner[to] = p.search.newPlace(l)
-	}
-	return p.inner[to]
-}
-
-// visit takes one of the place's messages, with its fields in order of number.
-// It returns the chosen spelling, and whether that may differ.
-func (p *place) visit(w *walker, b []byte) ([]byte, bool) {
-	if !p.search.surveyed {
-		p.survey(w, b)
-		return b, false
-	}
-	if len(p.add) == 0 && len(p.drop) == 0 || p.search.room < 0 {
-		return b, false
-	}
-	out, add := make([]byte, 0, len(b)+16), p.add
-	addBefore := func(num protowire.Number) {
-		for ; len(add) > 0 && add[0].num <= num; add = add[1:] {
-			if add[0].num < num {
-				out = append(out, add[0].spelling...)
+	return func(yield func([]zero) bool) {
+		var members []zero
+		for want := range sums[len(sums)-1] + 1 {
+			for set, sum := range sums {
+				if sum != want || bits.OnesCount(uint(set)) < 2 {
+					continue
+				}
+				members = members[:0]
+				for rest := uint(set); rest != 0; rest &= rest - 1 {
+					members = append(members, zeros[bits.TrailingZeros(rest)])
+				}
+				limit--
+				if !yield(members) || limit == 0 {
+					return
+				}
 			}
 		}
 	}
-	for num, run := range w.runs(b) {
-		if addBefore(num); !p.drop[num] || !isLoneZero(run) {
-			out = append(out, run...)
-		}
-	}
-	addBefore(protowire.MaxValidNumber + 1)
-	p.search.room -= max(len(out)-len(b), 0)
-	return out, true
 }
 
-func (p *place) survey(w *walker, b []byte) {
-	p.messages++
-	for num, run := range w.runs(b) {
-		p.present[num]++
-		if isLoneZero(run) && p.field(num) == nil {
-			p.unknown[num] = true
-		}
-	}
-}
-
-func (p *place) unknownZeros() (zeros []zero) {
-	for _, num := range slices.Sorted(maps.Keys(p.unknown)) {
-		zeros = append(zeros, zero{place: p, num: num, age: -1})
+// unknownZeros returns the zeros in fields that this build lacks.
+func (p *path) unknownZeros() (zeros []zero) {
+	slices.Sort(p.unknown)
+	for _, num := range slices.Compact(p.unknown) {
+		zeros = append(zeros, zero{path: p, num: num})
 	}
 	return zeros
 }
 
 // absentZeros returns the zeros that parsing may have dropped. The highest
 // number is first, since a new field usually takes the next one.
-func (p *place) absentZeros() (zeros []zero) {
-	for i := range p.md.Fields().Len() {
-		fd := p.md.Fields().Get(i)
-		if spelling := meaninglessZero(fd); spelling != nil && p.present[fd.Number()] < p.messages {
-			zeros = append(zeros, zero{place: p, num: fd.Number(), spelling: spelling})
+func (p *path) absentZeros() []zero {
+	firstRank := 1
+	if p.layout.md.FullName().Parent() == "google.protobuf" {
+		firstRank += maxCombined // these types gain no fields
+	}
+	zeros := make([]zero, 0, len(p.layout.zeros))
+	for _, z := range p.layout.zeros {
+		if p.present[z.num] < p.messages {
+			z.path, z.rank = p, firstRank+len(zeros)
+			zeros = append(zeros, z)
+		}
+	}
+	return zeros
+}
+
+// meaninglessZeros returns the fields of md in which a zero is the same as no
+// value, with the highest number first.
+func meaninglessZeros(md protoreflect.MessageDescriptor) (zeros []zero) {
+	for i := range md.Fields().Len() {
+		fd := md.Fields().Get(i)
+		if encoded := meaninglessZero(fd); encoded != nil {
+			zeros = append(zeros, zero{num: fd.Number(), encoded: encoded})
 		}
 	}
 	slices.SortFunc(zeros, func(a, b zero) int { return cmp.Compare(b.num, a.num) })
-	for i := range zeros {
-		if zeros[i].age = i; p.md.FullName().Parent() == "google.protobuf" {
-			zeros[i].age += combined // these types gain no fields
-		}
-	}
 	return zeros
 }
 

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/dynamicpb"
+	"pgregory.net/rapid"
 
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/internal/fingerprint"
@@ -211,4 +212,35 @@ func TestSearchIsBounded(t *testing.T) {
 	if copies := (after.TotalAlloc - before.TotalAlloc) >> 20; copies > 64 {
 		t.Errorf("the search copied the request %d times", copies)
 	}
+}
+
+func TestZerosInSeveralMessagesOfALargeRequest(t *testing.T) {
+	// Seven paths, so the search has more combinations than it tries.
+	fields := []string{"bytes 2", "repeated message 3", "message 4", "message 5", "message 6", "message 7", "message 8", "int32 9", "int32 10"}
+	old, current := newBuild(fields...), newBuild(append(fields, "int32 11")...)
+	const zero = "\x58\x00"
+	for first := range 7 {
+		for second := range first {
+			body := slices.Repeat([]string{seven}, 7)
+			body[first], body[second] = seven+zero, seven+zero
+			wire := body[0] + inField(2, strings.Repeat("a", 2000)) + strings.Repeat(inField(3, body[1]), 10)
+			for i, b := range body[2:] {
+				wire += inField(protowire.Number(4+i), b)
+			}
+			wantRetriesMatch(t, old, current, wire)
+		}
+	}
+}
+
+// The search encodes a request by itself, so it must agree with Of on every shape.
+func TestZeroMatchesInAnyRequest(t *testing.T) {
+	paths := rapid.SliceOf(rapid.SampledFrom([]string{"labels", "items.note", "parent.note", "nested.amount", "nested.items.sent_at.seconds", "sent_at.seconds"}))
+	rapid.Check(t, func(t *rapid.T) {
+		req, ignored := anyRequest.Draw(t, "request"), paths.Draw(t, "ignored")
+		withZero := proto.CloneOf(req)
+		withZero.ProtoReflect().SetUnknown([]byte("\x98\x06\x00"))
+		if !sumOf(withZero, ignored...).Matches(stored(sumOf(req, ignored...))) {
+			t.Fatalf("a zero in an unknown field counts in %v", req)
+		}
+	})
 }
