@@ -43,7 +43,7 @@ func WithIdempotency(opts ...Option) runtime.ServeMuxOption {
 		wrapErrorHandler := afterOptions(func() { translateErrors(mux) })
 		runtime.WithMiddlewares(func(next runtime.HandlerFunc) runtime.HandlerFunc {
 			wrapErrorHandler()
-			return c.screen(mux, next)
+			return c.checkRequest(mux, next)
 		})(mux)
 	}
 }

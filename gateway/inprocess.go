@@ -15,7 +15,7 @@ var errInProcess = status.Error(codes.Internal, "idempotency: this route was reg
 // abortIfInProcess stops a route of Register…HandlerServer before it calls the
 // service. It takes an annotator's context, and must run under catchInProcess.
 //
-// Only a panic can do that. Such a route gives itself away by the stream that it
+// Only a panic can do that. Such a route is recognised by the stream that it
 // puts in the context, after every middleware has run. The one hook that then
 // sees the context is an annotator, which cannot return an error, and the route
 // calls the service even if the context has ended.

@@ -35,10 +35,9 @@ func afterOptions(f func()) func() {
 
 // optionIsAddingRoute reports whether the caller was reached from an option
 // such as runtime.WithHealthzEndpoint. NewServeMux puts the middleware on those
-// routes again when it has finished. The mux shows nothing that tells the two
-// moments apart, so this reads the stack. Wrapping the error handler at both
-// would not do: the first wrap would tie it for good to a copy of the unfinished
-// mux, on which the default handler panics.
+// routes again when it has finished. Only the stack tells the two moments
+// apart. The error handler must not be wrapped at the first one: the wrapper would
+// keep a copy of the unfinished mux, on which the default handler panics.
 func optionIsAddingRoute() bool {
 	var pcs [32]uintptr
 	frames := goruntime.CallersFrames(pcs[:goruntime.Callers(0, pcs[:])])

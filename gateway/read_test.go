@@ -3,6 +3,7 @@ package gateway_test
 import (
 	"context"
 	"net/http"
+	"reflect"
 	"testing"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
@@ -76,4 +77,21 @@ func wantOnlyPostKeyed(t *testing.T, p *payments, s site, header string) {
 		}
 	}
 	p.wantRuns(t, 11)
+}
+
+func TestOuterMiddlewareKeepsItsHeaders(t *testing.T) {
+	p := &payments{}
+	mux := everyVerb(t, backend(t, p, memstore.New()), gateway.WithIdempotency()).Config.Handler
+	s := serve(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		before := r.Header.Clone()
+		mux.ServeHTTP(w, r)
+		if !reflect.DeepEqual(r.Header, before) {
+			t.Errorf("%s: the headers %v became %v", r.Method, before, r.Header)
+		}
+	}))
+	for _, header := range []string{key, "Grpc-Metadata-" + key} {
+		s.do(http.MethodGet, "/order", "", header, `"`+header+`"`).want(http.StatusOK, "")
+		s.do(http.MethodPost, "/order", "", header, `"`+header+`"`).want(http.StatusOK, "")
+	}
+	p.wantRuns(t, 4)
 }

@@ -13,15 +13,16 @@ import (
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
-// screen takes the key off a read, and refuses the requests that the guard would
-// never get to judge.
-func (c config) screen(mux *runtime.ServeMux, next runtime.HandlerFunc) runtime.HandlerFunc {
+// checkRequest removes the key from a read. It refuses a request whose key or age
+// would not reach the guard, and one whose route skips the guard.
+func (c config) checkRequest(mux *runtime.ServeMux, next runtime.HandlerFunc) runtime.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request, params map[string]string) {
 		if wire.IsRead(r) {
 			r = c.withoutKey(r)
 		}
+		_, badAge := wire.HTTPAge(r.Header)
 		var err error
-		switch _, badAge := wire.HTTPAge(r.Header); {
+		switch {
 		case c.err != nil:
 			err = c.err
 		case slices.ContainsFunc(c.keys(r), unprintable):
@@ -54,7 +55,7 @@ func (c config) forwardKey(ctx context.Context, r *http.Request) metadata.MD {
 		return nil
 	}
 	md := metadata.MD{c.keyHeader: keys}
-	if age, _ := wire.HTTPAge(r.Header); age > 0 { // screen has refused a bad one
+	if age, _ := wire.HTTPAge(r.Header); age > 0 { // checkRequest has refused a bad one
 		md.Set(wire.AgeHeader, wire.FormatAge(age))
 	}
 	return md

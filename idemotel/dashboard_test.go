@@ -43,7 +43,8 @@ func TestKeylessCallsAreCounted(t *testing.T) {
 		`idempotency_keyless_calls_total{method="` + charge + `"}`:                            2,
 		`idempotency_keyless_calls_total{method="` + testpb.Bank_Refund_FullMethodName + `"}`: 0,
 	}
-	if got.expect(t, want); len(got.containing("keyless")) != len(want) || len(got.containing("idempotency_calls_total")) != 1 {
+	got.expect(t, want)
+	if len(got.containing("keyless")) != len(want) || len(got.containing("idempotency_calls_total")) != 1 {
 		t.Errorf("other series have counted these calls: %v", got.containing("calls_total"))
 	}
 }
@@ -110,7 +111,8 @@ func hasData(t *testing.T, prometheus, query string) bool {
 		Error string
 		Data  struct{ Result []struct{ Value [2]any } }
 	}
-	if check(t, json.NewDecoder(resp.Body).Decode(&answer)); answer.Error != "" {
+	check(t, json.NewDecoder(resp.Body).Decode(&answer))
+	if answer.Error != "" {
 		t.Fatalf("%s: %s", query, answer.Error)
 	}
 	return slices.ContainsFunc(answer.Data.Result, func(sample struct{ Value [2]any }) bool { return sample.Value[1] != "NaN" })

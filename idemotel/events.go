@@ -76,9 +76,10 @@ func (t *Telemetry) observe(ctx context.Context, e idempotency.Event) {
 		return // a metric must not fail a call
 	}
 	if e.Step != "" && slices.Contains(endings, e.Decision) {
-		// Its call has an outcome too, and that one pages. But only the step can say
-		// that its reconciler is failing.
-		if t.methods.of(&e).steps[k.index].Add(1); e.Decision == idempotency.Refused && !e.NeedsOperator {
+		t.methods.of(&e).steps[k.index].Add(1)
+		// An unknown step is counted through its call's own event, except when the
+		// step's reconciler is failing: the call's event does not show that.
+		if e.Decision == idempotency.Refused && !e.NeedsOperator {
 			t.unknown.add(&e)
 		}
 		return

@@ -38,9 +38,10 @@ type config struct {
 // WithMeterProvider sets where metrics go. The default is the global provider.
 func WithMeterProvider(provider metric.MeterProvider) Option {
 	return func(c *config) error {
-		if c.provider = provider; provider == nil {
+		if provider == nil {
 			return errors.New("WithMeterProvider: the provider is nil")
 		}
+		c.provider = provider
 		return nil
 	}
 }
@@ -50,9 +51,10 @@ func WithMeterProvider(provider metric.MeterProvider) Option {
 // second. If that fails, idempotency.redis.up is 0 and the collection goes on.
 func WithRedis(rdb redis.UniversalClient) Option {
 	return func(c *config) error {
-		if c.redis = (&redisProbe{rdb: rdb}); rdb == nil {
+		if rdb == nil {
 			return errors.New("WithRedis: the client is nil")
 		}
+		c.redis = &redisProbe{rdb: rdb}
 		return nil
 	}
 }
@@ -90,7 +92,8 @@ func New(opts ...Option) (*Telemetry, error) {
 		return nil, fmt.Errorf("idemotel: create the instruments: %w", err)
 	}
 	t := &Telemetry{instruments: in, redis: cfg.redis, events: newEventCounts(), unknown: newUnknownCounts()}
-	if t.registration, err = meter.RegisterCallback(t.collect, in.observables...); err != nil {
+	t.registration, err = meter.RegisterCallback(t.collect, in.observables...)
+	if err != nil {
 		return nil, fmt.Errorf("idemotel: register the callback: %w", err)
 	}
 	return t, nil
@@ -117,7 +120,7 @@ func (t *Telemetry) NewGuard(st store.Store, scope func(context.Context) (string
 	return guard, nil
 }
 
-// Close withdraws the counters and gauges, and leaves the guards working. It is
+// Close unregisters the counters and gauges, and leaves the guards working. It is
 // needed only if the meter provider outlives the guards. A provider that pushes
 // should be flushed first.
 func (t *Telemetry) Close() error {

@@ -64,8 +64,8 @@ func (ms *methods) of(e *idempotency.Event) *method {
 	case isLinked(e.Method):
 		name = e.Method
 	case e.Reason == idempotency.ReasonKeyInvalid:
-		// An unknown-service handler is a stream, refused as KEY_INVALID under any
-		// name that its caller chose. Such names must not use up the labels.
+		// With grpc.UnknownServiceHandler, a caller can make up any method name, and the
+		// call is refused as KEY_INVALID. Such names must not use up the labels.
 	case len(ms.unlinked.Snapshot()) < maxUnlinked && len(e.Method) <= maxMethodLen && plausibleMethod.MatchString(e.Method):
 		if m, ok := ms.unlinked.Add(e.Method, newMethod(e.Method), maxUnlinked); ok {
 			return m

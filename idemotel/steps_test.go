@@ -22,7 +22,8 @@ func (r *rig) ship(ctx context.Context, opts ...idempotency.Option) {
 func (s samples) expectOnly(t *testing.T, text string, want samples) {
 	t.Helper()
 	got := s.containing(text)
-	if maps.DeleteFunc(got, func(_ string, n float64) bool { return n == 0 }); !maps.Equal(got, want) {
+	maps.DeleteFunc(got, func(_ string, n float64) bool { return n == 0 })
+	if !maps.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }

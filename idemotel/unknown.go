@@ -38,7 +38,7 @@ func newUnknownCounts() unknownCounts {
 	return counts
 }
 
-// otherCause stands for one that a later release has stored.
+// otherCause labels a cause that a later release stored and this one does not know.
 const otherCause = "other"
 
 func (counts unknownCounts) add(e *idempotency.Event) {

@@ -45,7 +45,8 @@ func TestUnknownKeysAreCountedByWhatTheyNeed(t *testing.T) {
 
 			got := r.scrape(t).containing("idempotency_unknown_total")
 			got.expect(t, samples{unknown(idempotency.CauseCrash, "operator"): 0})
-			if maps.DeleteFunc(got, func(_ string, n float64) bool { return n == 0 }); !maps.Equal(got, tc.want) {
+			maps.DeleteFunc(got, func(_ string, n float64) bool { return n == 0 })
+			if !maps.Equal(got, tc.want) {
 				t.Errorf("got %v, want %v", got, tc.want)
 			}
 		})

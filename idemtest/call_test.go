@@ -54,3 +54,17 @@ func TestTxIsTheAnswerOnlyIfCommitted(t *testing.T) {
 		}
 	}
 }
+
+func TestHandlerMayChangeItsRequest(t *testing.T) {
+	runs, server, req := 0, idemtest.Server{Store: memstore.New()}, &testpb.Request{Amount: 1}
+	for range 2 {
+		resp, err := idemtest.Call(t.Context(), server, "k", func(_ context.Context, req *testpb.Request) (*testpb.Response, error) {
+			runs++
+			req.Amount *= 100
+			return &testpb.Response{Amount: req.Amount}, nil
+		}, req)
+		if resp.GetAmount() != 100 || runs != 1 || req.Amount != 1 {
+			t.Fatalf("got %v, %v after %d runs, and the caller's request is %v", resp, err, runs, req)
+		}
+	}
+}

@@ -14,6 +14,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/policy"
@@ -35,7 +36,8 @@ type Server struct {
 
 // Call calls handler with a key, as s would, and returns what a client would get.
 // It returns once the answer is saved. Two calls are duplicates if they have the
-// same key and s.Store. The handler gets ctx's values and incoming metadata.
+// same key and s.Store. The handler gets ctx's values and incoming metadata,
+// and its own copy of a protobuf request.
 //
 // Unless Req and Resp are both protobuf messages, the call goes through
 // [idempotency.Do], as a queue consumer's does.
@@ -54,7 +56,8 @@ func Call[Req, Resp any](ctx context.Context, s Server, key string, handler func
 }
 
 func (s Server) withDefaults() Server {
-	if s.Method = cmp.Or(s.Method, "/idemtest/Call"); s.Store == nil {
+	s.Method = cmp.Or(s.Method, "/idemtest/Call")
+	if s.Store == nil {
 		s.Store = memstore.New()
 	}
 	return s
@@ -67,7 +70,7 @@ func (s Server) newGuard(st store.Store, more ...idempotency.Option) (*idempoten
 
 // closeGuard waits for the guard's saves.
 func closeGuard(ctx context.Context, guard *idempotency.Guard) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
 	if err := guard.Close(ctx); err != nil {
 		return fmt.Errorf("idemtest: the call's outcome was not saved: %w", err)
@@ -76,7 +79,13 @@ func closeGuard(ctx context.Context, guard *idempotency.Guard) error {
 }
 
 func invoke[Req, Resp any](ctx context.Context, guard *idempotency.Guard, method, key string, handler func(context.Context, Req) (Resp, error), req Req) (resp Resp, _ error) {
-	_, protoReq := policy.AsMessage(req)
+	m, protoReq := policy.AsMessage(req)
+	if protoReq {
+		// A server decodes each call's request afresh, so a handler may change it.
+		if clone, ok := policy.AsGoValue(proto.Clone(m)).(Req); ok {
+			req = clone
+		}
+	}
 	if _, protoResp := policy.AsMessage(resp); !protoReq || !protoResp {
 		scope, _ := idempotency.SharedScope(ctx) // never fails
 		op := idempotency.Operation{Scope: scope, Name: method, Key: key, Request: req}

@@ -5,7 +5,7 @@ import (
 	"slices"
 )
 
-// moment is when a crash comes, in the life of a step or of the call.
+// moment is when a crash happens within a step or the call.
 type moment int
 
 const (
@@ -24,7 +24,7 @@ const wholeCall = ""
 type point struct {
 	moment moment
 	path   string
-	// ordinal, if not 0, picks a step whose name varies by its turn to be claimed.
+	// ordinal, if not 0, picks the nth claim. It is for a step whose name differs between runs.
 	ordinal int
 }
 
@@ -59,7 +59,8 @@ func crashPoints(run, other []*claim) []point {
 			ordinal = 0
 		}
 		for _, m := range c.moments() {
-			if p := (point{m, c.path, ordinal}); c.path == wholeCall && m != claimed {
+			p := (point{m, c.path, ordinal})
+			if c.path == wholeCall && m != claimed {
 				last = append(last, p)
 			} else {
 				points = append(points, p)

@@ -20,7 +20,7 @@ var errCrashed = fmt.Errorf("idemtest: the server has crashed: %w", store.ErrNot
 // longAgo is longer than any lease may be.
 const longAgo = 20 * 365 * 24 * time.Hour
 
-// process is one server's life, which lasts for one call. It is its guard's store
+// process simulates a server that serves one call. It is its guard's store
 // and observer, and so sees each step begin and end on the step's own goroutine.
 //
 // A crash cuts it off from the store, and halts each goroutine at its next such
@@ -43,12 +43,12 @@ type process struct {
 	ending idempotency.Event
 }
 
-// claim is a process's hold on its call or on a step.
+// claim is a key that a process has claimed: its call's or a step's.
 type claim struct {
 	id     store.ID
 	owner  store.Token
 	path   string
-	target bool // of the crash
+	target bool // the crash is to happen in it
 	// unwritten says that it is under WithSingleTransaction, and seen only as it ends.
 	unwritten bool
 	// committed says that a transaction saved its answer.
@@ -96,11 +96,12 @@ func (p *process) Get(ctx context.Context, id store.ID) (store.Record, error) {
 		return store.Record{}, errCrashed
 	}
 	rec, err := p.Store.Get(ctx, id)
-	return p.aged(rec), err
+	return p.withLapsedLease(rec), err
 }
 
-// aged makes the lease of an owner that has gone look long lapsed. It needs p.mu.
-func (p *process) aged(rec store.Record) store.Record {
+// withLapsedLease backdates the lease of a claim whose owner has gone, so that no
+// test waits for it. It needs p.mu.
+func (p *process) withLapsedLease(rec store.Record) store.Record {
 	switch {
 	case rec.State != store.Held, p.find(func(c *claim) bool { return c.owner == rec.Version.Owner }) != nil:
 	case p.afterCrash, rec.Lease <= 0:
@@ -113,7 +114,7 @@ func (p *process) aged(rec store.Record) store.Record {
 
 // Put implements [store.Store].
 func (p *process) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
-	next.Lease = max(next.Lease, 0) // an aged claim may be put back
+	next.Lease = max(next.Lease, 0) // a backdated claim may be put back
 	p.mu.Lock()
 	owned := func(c *claim) bool { return c.owner == next.Version.Owner }
 	if next.State != store.Held || next.Lease == 0 || p.find(owned) != nil {
@@ -123,7 +124,8 @@ func (p *process) Put(ctx context.Context, id store.ID, old store.Version, next 
 	c := &claim{id: id, owner: next.Version.Owner, path: pathOf(ctx, id, next)}
 	rec, err := p.acquire(ctx, c, old, next)
 	crashed := isClosed(p.crashed)
-	if p.mu.Unlock(); crashed {
+	p.mu.Unlock()
+	if crashed {
 		p.halt(c.path)
 		return store.Record{}, errCrashed
 	}
@@ -132,8 +134,9 @@ func (p *process) Put(ctx context.Context, id store.ID, old store.Version, next 
 
 // acquire is Put for a new claim. It needs p.mu.
 func (p *process) acquire(ctx context.Context, c *claim, old store.Version, next store.Record) (store.Record, error) {
-	p.aim(c)
-	if p.crashIf(c, unclaimed); isClosed(p.crashed) {
+	p.markTarget(c)
+	p.crashIf(c, unclaimed)
+	if isClosed(p.crashed) {
 		return store.Record{}, errCrashed
 	}
 	stored := next
@@ -144,7 +147,7 @@ func (p *process) acquire(ctx context.Context, c *claim, old store.Version, next
 	}
 	rec, err := p.Store.Put(ctx, c.id, old, stored)
 	if err != nil || !rec.Is(stored) {
-		return p.aged(rec), err
+		return p.withLapsedLease(rec), err
 	}
 	p.claims, rec.Version = append(p.claims, c), next.Version
 	p.crashIf(c, claimed)
@@ -165,12 +168,13 @@ func (p *process) write(ctx context.Context, id store.ID, old store.Version, nex
 		c.committed = c.committed || err == nil && before.State == store.Done
 	}
 	rec, err := p.Store.Put(ctx, id, old, next)
-	return p.aged(rec), err
+	return p.withLapsedLease(rec), err
 }
 
-// aim works out whether a new claim is the crash's. It needs p.mu.
-func (p *process) aim(c *claim) {
-	if c.target = !isClosed(p.crashed) && p.at.picks(c.path, len(p.claims)+1); c.target {
+// markTarget records whether the crash is to happen in this new claim. It needs p.mu.
+func (p *process) markTarget(c *claim) {
+	c.target = !isClosed(p.crashed) && p.at.picks(c.path, len(p.claims)+1)
+	if c.target {
 		p.at.path = c.path
 	}
 }
@@ -203,10 +207,11 @@ func (p *process) returned(ctx context.Context, path string) {
 	c := p.find(func(c *claim) bool { return c.path == path })
 	if c == nil {
 		c = &claim{path: path, unwritten: true}
-		p.aim(c)
+		p.markTarget(c)
 		p.claims = append(p.claims, c)
 	}
-	if p.crashIf(c, uncommitted, unsaved); path != wholeCall && p.at.moment != never {
+	p.crashIf(c, uncommitted, unsaved)
+	if path != wholeCall && p.at.moment != never {
 		p.mu.Unlock()
 		p.awaitSave(ctx, c.id)
 		p.mu.Lock()
@@ -214,14 +219,15 @@ func (p *process) returned(ctx context.Context, path string) {
 	p.crashIf(c, saved)
 	c.ended = !isClosed(p.crashed)
 	crashed := isClosed(p.crashed)
-	if p.mu.Unlock(); crashed {
+	p.mu.Unlock()
+	if crashed {
 		p.halt(path)
 	}
 }
 
 // awaitSave keeps a step's save from racing with a later crash.
 func (p *process) awaitSave(ctx context.Context, id store.ID) {
-	poll(ctx, patience, func() bool {
+	poll(ctx, callTimeout, func() bool {
 		rec, err := p.Get(ctx, id)
 		return err != nil || rec.Lease <= 0
 	})
@@ -238,8 +244,8 @@ func (p *process) halt(path string) {
 	}
 }
 
-// still reports whether each step that was running has halted, or holds one that has.
-func (p *process) still() bool {
+// allHalted reports whether each running step has halted, or contains a step that has.
+func (p *process) allHalted() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return len(p.halted) > 0 && p.find(func(c *claim) bool {

@@ -55,7 +55,8 @@ func (tx *Tx) prepare(ctx context.Context, id store.ID, data []byte, ttl time.Du
 	tx.commit = func() (err error) {
 		answer := store.Record{State: store.Done, TTL: ttl, Data: data}
 		for replaces(found) { // a renewal may have changed the version
-			if found, err = st.Put(context.WithValue(ctx, committing{}, true), id, found.Version, answer); err != nil {
+			found, err = st.Put(context.WithValue(ctx, committing{}, true), id, found.Version, answer)
+			if err != nil {
 				return err
 			}
 		}

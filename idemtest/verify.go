@@ -12,15 +12,16 @@ import (
 )
 
 const (
-	// patience is the limit on one call.
-	patience = 30 * time.Second
-	// stall is how long a crashed attempt may seem to be in somebody's way.
-	stall = 250 * time.Millisecond
+	// callTimeout is the limit on one call.
+	callTimeout = 30 * time.Second
+	// unwindAfter is how long a retry may be blocked before the crashed attempt's
+	// deferred functions run. It also bounds each wait for that attempt to stop.
+	unwindAfter = 250 * time.Millisecond
 	// maxRetries is how many retries may follow a fault.
 	maxRetries = 5
 )
 
-// Case is a handler with a world of its own, in which nothing has happened yet.
+// Case is a handler with its own fresh state, in which no effect has happened yet.
 type Case[Req, Resp any] struct {
 	Server
 	Handler func(context.Context, Req) (Resp, error)
@@ -82,7 +83,7 @@ func Verify[Req, Resp any](ctx context.Context, setup func(key string) Case[Req,
 	return errors.Join(failures...)
 }
 
-// trial is one key's life.
+// trial takes one key through one fault.
 type trial[Req, Resp any] struct {
 	Case[Req, Resp]
 	ctx context.Context
@@ -105,7 +106,8 @@ type attempt[Resp any] struct {
 // start calls entered, if that is not nil, just before the handler.
 func (t *trial[Req, Resp]) start(at point, entered func()) *attempt[Resp] {
 	a := &attempt[Resp]{done: make(chan struct{})}
-	if a.process, a.fault = newProcess(t.Server, at, t.crashed != nil); a.fault != nil {
+	a.process, a.fault = newProcess(t.Server, at, t.crashed != nil)
+	if a.fault != nil {
 		close(a.done)
 		return a
 	}
@@ -133,7 +135,7 @@ func (t *trial[Req, Resp]) start(at point, entered func()) *attempt[Resp] {
 
 // await returns when the attempt has ended or crashed.
 func (t *trial[Req, Resp]) await(a *attempt[Resp]) error {
-	stalled, late := time.After(stall), time.After(patience)
+	stalled, late := time.After(unwindAfter), time.After(callTimeout)
 	for {
 		select {
 		case <-a.done:
@@ -145,7 +147,7 @@ func (t *trial[Req, Resp]) await(a *attempt[Resp]) error {
 				close(t.crashed.unwind)
 			}
 		case <-late:
-			return fmt.Errorf("the call has not returned after %v", patience)
+			return fmt.Errorf("the call has not returned after %v", callTimeout)
 		}
 	}
 }
@@ -163,7 +165,8 @@ func (t *trial[Req, Resp]) first(entered func()) (*attempt[Resp], error) {
 	if err := t.await(a); err != nil {
 		return nil, err
 	}
-	switch t.claims = a.claims; {
+	t.claims = a.claims
+	switch {
 	case a.ending.Decision == "":
 		return nil, fmt.Errorf("the guard is off for %s", t.Method)
 	case a.ending.Decision == idempotency.Replayed && entered != nil: // with no claim, the duplicate may win
@@ -212,7 +215,8 @@ func (t *trial[Req, Resp]) duplicate() error {
 	}
 }
 
-// crash gives at the name that its step has in this trial.
+// crash crashes a call at the point, and retries it. It sets at.path to the step's
+// name in this trial.
 func (t *trial[Req, Resp]) crash(at *point) error {
 	a := t.start(*at, nil)
 	if err := t.await(a); err != nil {
@@ -224,13 +228,13 @@ func (t *trial[Req, Resp]) crash(at *point) error {
 	ended, cancel := context.WithCancel(t.ctx)
 	cancel()
 	_ = a.guard.Close(ended) // cancels the handler, and reports that it was running
-	poll(t.ctx, stall, a.still)
+	poll(t.ctx, unwindAfter, a.allHalted)
 	t.crashed, at.path = a.process, a.at.path
 
 	defer func() {
 		// The handler meets only errors from here on. It must not run into the next trial.
 		close(a.resume)
-		poll(t.ctx, stall, func() bool { return isClosed(a.done) })
+		poll(t.ctx, unwindAfter, func() bool { return isClosed(a.done) })
 	}()
 	return t.retry()
 }

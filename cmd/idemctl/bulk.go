@@ -22,13 +22,15 @@ one whose steps are not all done.
 
 // settleMatching lists the keys once. The operator confirms that list, and each
 // verdict applies only to the claim that was on it.
-func (a *app) settleMatching(ctx context.Context, s *settlement, on *settler) error {
-	listed, err := a.listUnknown(ctx, on.rehearsal, s.filter)
+func (a *app) settleMatching(ctx context.Context, s *settlement, settler *settler) error {
+	listed, err := a.listUnknown(ctx, settler.dryRunGuard, s.filter)
 	if err != nil {
 		return err
 	}
-	if all := len(listed); !s.filter.byStep {
-		if listed = slices.DeleteFunc(listed, func(e idempotency.Entry) bool { return e.Step != "" }); len(listed) < all {
+	if !s.filter.byStep {
+		all := len(listed)
+		listed = slices.DeleteFunc(listed, func(e idempotency.Entry) bool { return e.Step != "" })
+		if len(listed) < all {
 			fmt.Fprintf(a.stderr, "left out %s of steps; pick those with --method and --step\n", countKeys(all-len(listed)))
 		}
 	}
@@ -36,15 +38,15 @@ func (a *app) settleMatching(ctx context.Context, s *settlement, on *settler) er
 		return exitState.errorf("no unknown key meets the filters")
 	}
 	var ready []idempotency.Entry
-	var skipped error // the last reason, whose code is the run's
+	var skipped error // the last reason, which gives the exit code
 	skip := func(e idempotency.Entry, why error) {
 		skipped = why
 		fmt.Fprintf(a.stderr, "skipped %s: %s\n", identityWords(e), oneLine(why.Error()))
 	}
 	for _, e := range listed {
-		err := on.rehearse(ctx, e, s.verdict)
+		err := settler.checkVerdict(ctx, e, s.verdict)
 		if err == nil {
-			err = s.checkSteps(ctx, on.rehearsal, e)
+			err = s.checkSteps(ctx, settler.dryRunGuard, e)
 		}
 		switch {
 		case codeOf(err) == exitTooEarly, codeOf(err) == exitState:
@@ -59,14 +61,16 @@ func (a *app) settleMatching(ctx context.Context, s *settlement, on *settler) er
 	settled, did := 0, "settled"
 	if len(ready) > 0 {
 		list, rows := unknownList(ready)
-		if proceed, err := a.approve(s, on, list, rows, countKeys(len(ready))+". "+s.questionForMany); err != nil {
+		proceed, err := a.approve(s, settler, list, rows, countKeys(len(ready))+". "+s.questionForMany)
+		if err != nil {
 			return err
-		} else if !proceed {
+		}
+		if !proceed {
 			settled, did, ready = len(ready), "would settle", nil
 		}
 	}
 	for _, e := range ready {
-		switch err := on.settle(ctx, e, s.verdict); {
+		switch err := settler.settle(ctx, e, s.verdict); {
 		case codeOf(err) == exitState:
 			skip(e, err)
 		case err != nil:
@@ -84,8 +88,8 @@ func (a *app) settleMatching(ctx context.Context, s *settlement, on *settler) er
 	return nil
 }
 
-// checkSteps keeps a verdict for many keys from one whose steps say otherwise: an
-// answer such as "not charged" would hide a charge that a step has made.
+// checkSteps refuses a key whose steps may contradict a bulk verdict. For example,
+// the answer "not charged" would hide a charge that a step has made.
 func (s *settlement) checkSteps(ctx context.Context, guard *idempotency.Guard, e idempotency.Entry) error {
 	call, err := guard.Inspect(ctx, e.Scope, e.Method, e.Key)
 	for _, step := range stepsWithin(call, e.Step) {

@@ -20,8 +20,8 @@ var errNoStore = exitUsage.errorf("no store is named: give --redis or --postgres
 // openStore returns the store that decides. A cache in front of PostgreSQL holds
 // only finished answers, which never change, so it is left alone.
 func (a *app) openStore(ctx context.Context) (store.Store, error) {
-	// An unsafe server is for check to report, and its keys still need settling. A
-	// user who may only read can still look.
+	// Skip the start-up checks: keys on an unsafe server still need settling, and a
+	// read-only user must be able to list them.
 	ctx = skip.With(ctx, skip.Probe|skip.Watch)
 	switch {
 	case a.postgresURL != "":

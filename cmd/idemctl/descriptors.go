@@ -38,10 +38,10 @@ type responseType struct {
 }
 
 // descriptors is a descriptor set. It is kept out of the global registry, so the guard
-// never sees its policy options. They are the servers' business: the claim has the TTL.
+// never applies its policy options. None is needed, since the claim records the TTL.
 type descriptors struct {
 	files  *protoregistry.Files
-	method string // if set, it stands for the record's
+	method string // if set, it replaces the record's method
 }
 
 // load returns nil if no set was given.
@@ -50,7 +50,8 @@ func (f descriptorFlags) load() (_ *descriptors, err error) {
 		return nil, nil
 	}
 	if f.method != "" {
-		if f.method, err = parseMethod(f.method); err != nil {
+		f.method, err = parseMethod(f.method)
+		if err != nil {
 			return nil, exitUsage.errorf("--response-of %w", err)
 		}
 	}

@@ -134,7 +134,8 @@ func (f *filter) parseError(value string, _ time.Time) error {
 }
 
 func (f *filter) parseSince(value string, now time.Time) (err error) {
-	if f.since, err = parseTime(value, now); err == nil && f.since.After(now) {
+	f.since, err = parseTime(value, now)
+	if err == nil && f.since.After(now) {
 		return fmt.Errorf(`is %s, which is in the future; give a day or a zone, as in "yesterday 23:50 UTC"`, timestamp(f.since))
 	}
 	f.add("started from "+timestamp(f.since), func(e idempotency.Entry) bool { return !e.Started.Before(f.since) })
@@ -142,7 +143,8 @@ func (f *filter) parseSince(value string, now time.Time) (err error) {
 }
 
 func (f *filter) parseUntil(value string, now time.Time) (err error) {
-	if f.until, err = parseTime(value, now); err == nil && f.until.Before(f.since) {
+	f.until, err = parseTime(value, now)
+	if err == nil && f.until.Before(f.since) {
 		return fmt.Errorf("is %s, which is before --since, %s", timestamp(f.until), timestamp(f.since))
 	}
 	f.add("started up to "+timestamp(f.until), func(e idempotency.Entry) bool { return !e.Started.After(f.until) })

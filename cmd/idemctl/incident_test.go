@@ -111,7 +111,8 @@ func operator(t *testing.T, binary, storeVariable string) func(exitCode, ...stri
 		cmd := exec.CommandContext(t.Context(), binary, args...)
 		cmd.Env = []string{storeVariable, "IDEMCTL_KEYS=" + hex.EncodeToString(newKey)}
 		cmd.Stdout, cmd.Stderr = &stdout, &stderr
-		if err := cmd.Run(); cmd.ProcessState.ExitCode() != int(want) {
+		err := cmd.Run()
+		if cmd.ProcessState.ExitCode() != int(want) {
 			t.Fatalf("idemctl %q: %v, want exit code %d\n%s%s", args, err, want, &stdout, &stderr)
 		}
 		if want != exitOK {

@@ -62,12 +62,12 @@ func (a *app) loadKeys(path string) ([][]byte, error) {
 	return keys, nil
 }
 
-// sampleSize is how many of the store's answers vouch for the keys.
+// sampleSize is how many of the store's answers the keys are tried on.
 const sampleSize = 200
 
-// checkKeys fails unless the store's other answers agree with keys. An answer
-// never changes: under a wrong key it is RESULT_LOST until it expires, and under
-// none it lies in the clear.
+// checkKeys fails unless keys fit the store's other answers. An answer cannot be
+// rewritten: with a wrong key it is RESULT_LOST until it expires, and with no key
+// it stays unencrypted.
 func (a *app) checkKeys(ctx context.Context, st store.Store, keys [][]byte) error {
 	var sampled, byFirst, byNone int
 	for e, err := range a.records(ctx, st) {

@@ -52,7 +52,8 @@ func TestBadKeysAreNotPrinted(t *testing.T) {
 		"no such file":          secret,
 	} {
 		got := s.run(exitUsage, "show", "agora", charge, "k", "--key-file", file).stderr
-		if contains(t, got, want); strings.Contains(got, secret) {
+		contains(t, got, want)
+		if strings.Contains(got, secret) {
 			t.Errorf("the key is in %q", got)
 		}
 	}

@@ -101,7 +101,7 @@ func (a *app) configure(cmd *cobra.Command, args []string) error {
 	if cmd.Name() == "help" && slices.ContainsFunc(args, credentials.MatchString) {
 		return errors.New("an address is not a help topic") // cobra would print it
 	}
-	if err := cmd.ValidateFlagGroups(); err != nil { // cobra's own turn comes after this hook
+	if err := cmd.ValidateFlagGroups(); err != nil { // cobra checks them only after this hook
 		return err
 	}
 	given := cmd.Flags().Changed

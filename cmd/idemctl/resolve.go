@@ -95,7 +95,7 @@ func (a *app) resolve(cmd *cobra.Command, args []string, r *resolution) (err err
 		stored = "encrypted"
 	}
 	if !r.skipKeyCheck {
-		r.vet = func(st store.Store) error { return a.checkKeys(ctx, st, r.keys) }
+		r.checkStore = func(st store.Store) error { return a.checkKeys(ctx, st, r.keys) }
 	}
 	r.question = "Store this answer, " + stored + "? Every retry will get it, and it cannot be changed."
 	r.questionForMany = "Store this answer for each, " + stored + "? Their callers will take it as final, and it cannot be changed."

@@ -26,7 +26,7 @@ type settlement struct {
 	// answers says that the verdict is final, so that no step runs afterwards.
 	answers                   bool
 	keys                      [][]byte                // the servers', the current one first
-	vet                       func(store.Store) error // a further check, or nil
+	checkStore                func(store.Store) error // a further check, or nil
 	preview                   [][]string
 	question, questionForMany string
 
@@ -63,10 +63,12 @@ func (a *app) parseSettlement(cmd *cobra.Command, args []string, s *settlement) 
 	case !named:
 		return exitUsage.errorf("want SCOPE METHOD KEY, --id, or a filter such as --method; got 0 arguments")
 	default:
-		if s.target, err = parseTarget(cmd, args); err != nil {
+		s.target, err = parseTarget(cmd, args)
+		if err != nil {
 			return err
 		}
-		if s.started, err = parseTime(s.claimStarted, now); pinned && err != nil {
+		s.started, err = parseTime(s.claimStarted, now)
+		if pinned && err != nil {
 			return exitUsage.errorf("--started must be a time as idemctl lists it, such as 2027-01-02T08:15:04.211Z")
 		}
 	}
@@ -114,21 +116,21 @@ func (a *app) settle(ctx context.Context, s *settlement) error {
 	if !s.yes && !s.dryRun && !a.interactive {
 		return exitUsage.errorf("there is no terminal to ask for confirmation on; add --yes to go ahead without it")
 	}
-	on, err := a.newSettler(ctx, s.keys)
+	settler, err := a.newSettler(ctx, s.keys)
 	switch {
 	case err != nil:
 		return err
 	case s.filter != nil:
-		return a.settleMatching(ctx, s, on)
+		return a.settleMatching(ctx, s, settler)
 	default:
-		return a.settleOne(ctx, s, on)
+		return a.settleOne(ctx, s, settler)
 	}
 }
 
-// settleOne looks at the key once. The operator confirms that look, and the
-// verdict applies to it alone, however long the answer takes.
-func (a *app) settleOne(ctx context.Context, s *settlement, on *settler) error {
-	e, err := s.inspect(ctx, on.rehearsal)
+// settleOne reads the key once and shows it to the operator. The verdict applies
+// only to the claim that was shown, however long the operator takes to confirm.
+func (a *app) settleOne(ctx context.Context, s *settlement, settler *settler) error {
+	e, err := s.inspect(ctx, settler.dryRunGuard)
 	switch {
 	case err != nil:
 		return err
@@ -148,20 +150,20 @@ func (a *app) settleOne(ctx context.Context, s *settlement, on *settler) error {
 	} else if !s.answers && len(e.Steps) > 0 {
 		question = "Are you sure that this call had no effect outside these steps? A retry will run all but them again."
 	}
-	if err := on.rehearse(ctx, e, s.verdict); err != nil {
+	if err := settler.checkVerdict(ctx, e, s.verdict); err != nil {
 		return err
 	}
-	if proceed, err := a.approve(s, on, []entryJSON{newEntryJSON(e)}, append(entryRows(e), stepRows(e)...), question); !proceed {
+	if proceed, err := a.approve(s, settler, []entryJSON{newEntryJSON(e)}, append(entryRows(e), stepRows(e)...), question); !proceed {
 		return err
 	}
-	return on.settle(ctx, e, s.verdict)
+	return settler.settle(ctx, e, s.verdict)
 }
 
 // approve reports whether to settle the keys in list, of which rows is the table.
 // A dry run prints them instead.
-func (a *app) approve(s *settlement, on *settler, list []entryJSON, rows [][]string, question string) (bool, error) {
-	if s.vet != nil {
-		if err := s.vet(on.store); err != nil {
+func (a *app) approve(s *settlement, settler *settler, list []entryJSON, rows [][]string, question string) (bool, error) {
+	if s.checkStore != nil {
+		if err := s.checkStore(settler.store); err != nil {
 			return false, err
 		}
 	}

@@ -16,8 +16,8 @@ import (
 // settler applies verdicts to a store, and gives each failure its exit code.
 type settler struct {
 	store store.Store
-	// guard writes and audits. rehearsal reads the same store, and does neither.
-	guard, rehearsal *idempotency.Guard
+	// guard writes and audits. dryRunGuard reads the same store, and does neither.
+	guard, dryRunGuard *idempotency.Guard
 }
 
 // newSettler returns a settler that reads with any of keys and writes with the first.
@@ -31,10 +31,11 @@ func (a *app) newSettler(ctx context.Context, keys [][]byte) (*settler, error) {
 		opts = append(opts, idempotency.WithEncryption(keys[0]))
 	}
 	s := &settler{store: st}
-	if s.guard, err = a.newGuard(st, opts...); err != nil {
+	s.guard, err = a.newGuard(st, opts...)
+	if err != nil {
 		return nil, err
 	}
-	s.rehearsal, err = a.newGuard(readOnly{a.withProgress(st)}, idempotency.WithDecryptionKeys(keys...))
+	s.dryRunGuard, err = a.newGuard(readOnly{a.withProgress(st)}, idempotency.WithDecryptionKeys(keys...))
 	return s, err
 }
 
@@ -45,9 +46,9 @@ func (readOnly) Put(_ context.Context, _ store.ID, _ store.Version, next store.R
 	return next, nil
 }
 
-// rehearse finds what would refuse the verdict, before anybody is asked about it.
-func (s *settler) rehearse(ctx context.Context, e idempotency.Entry, v idempotency.Verdict) error {
-	switch err := s.rehearsal.Settle(ctx, e, v); {
+// checkVerdict returns the error that settle would, before the operator is asked to confirm.
+func (s *settler) checkVerdict(ctx context.Context, e idempotency.Entry, v idempotency.Verdict) error {
+	switch err := s.dryRunGuard.Settle(ctx, e, v); {
 	case errors.Is(err, idempotency.ErrTooEarly):
 		return exitTooEarly.errorf("%w", errors.Unwrap(err))
 	case err != nil:

@@ -65,7 +65,8 @@ func (a *app) show(ctx context.Context, t target, source descriptorFlags, keyFil
 	}
 	var response *responseType
 	if set != nil && (e.Response != nil || len(e.Messages) > 0) {
-		if response, err = set.typeOf(e); err != nil {
+		response, err = set.typeOf(e)
+		if err != nil {
 			return err
 		}
 	}
@@ -115,7 +116,8 @@ func describeAnswer(e idempotency.Entry, response *responseType) (j answerJSON) 
 	case e.Response != nil:
 		j.Code = "OK"
 		var err error
-		if j.Response, err = response.formatStored(e.Response); err != nil {
+		j.Response, err = response.formatStored(e.Response)
+		if err != nil {
 			j.Wire, j.Problem = e.Response.GetValue(), "the response cannot be shown as JSON: "+oneLine(err.Error())
 		}
 	}
@@ -142,7 +144,8 @@ func (j answerJSON) rows() (rows [][]string, _ error) {
 	if value == nil {
 		name, value = "result", j.Result
 	}
-	if rows = append(rows, j.textRows()...); value == nil {
+	rows = append(rows, j.textRows()...)
+	if value == nil {
 		return rows, nil
 	}
 	formatted, err := marshalJSON(value, "")

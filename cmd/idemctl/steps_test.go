@@ -38,7 +38,8 @@ func (o *order[T]) deliver(s *site, opts ...idempotency.Option) (T, error) {
 		}
 		return idempotency.Step(ctx, o.step, func(ctx context.Context) (T, error) {
 			call, _ := idempotency.FromContext(ctx)
-			if o.bankID, o.runs = call.ID, o.runs+1; o.runs == 1 {
+			o.bankID, o.runs = call.ID, o.runs+1
+			if o.runs == 1 {
 				return result, errors.New("bank timeout")
 			}
 			return result, nil

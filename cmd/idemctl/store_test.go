@@ -96,7 +96,8 @@ func TestCacheIsNotTakenForTheStore(t *testing.T) {
 	check(t, redisstore.NewCache(rdb).Set(t.Context(), store.ID{1}, []byte("answer"), time.Hour))
 	for _, command := range []string{"unknown", "stats"} {
 		out := sh.run(exitUsage, command)
-		if contains(t, out.stderr, "cache of a tiered store", "--postgres"); out.stdout != "" {
+		contains(t, out.stderr, "cache of a tiered store", "--postgres")
+		if out.stdout != "" {
 			t.Errorf("%s printed %q", command, out.stdout)
 		}
 	}
@@ -158,7 +159,8 @@ func TestPostgresReplicationFindings(t *testing.T) {
 		{Commit: "on", SyncStandbys: "*"}:                levelFail,
 	} {
 		var r report
-		if r.postgresReplication(settings); r.findings[0].Level != want {
+		r.postgresReplication(settings)
+		if r.findings[0].Level != want {
 			t.Errorf("%+v gives %+v, want %s", settings, r.findings, want)
 		}
 	}

@@ -36,11 +36,13 @@ func parseTarget(cmd *cobra.Command, args []string) (t target, err error) {
 	if err != nil {
 		return t, err
 	}
-	if t.step, err = parseName(step); hasStep && err != nil {
+	t.step, err = parseName(step)
+	if hasStep && err != nil {
 		return t, exitUsage.errorf("--step %w", err)
 	}
 	id, hasID, err := onlyValue(cmd, "id")
-	switch t.id = strings.TrimSpace(id); {
+	t.id = strings.TrimSpace(id)
+	switch {
 	case err != nil:
 	case hasID && len(args) > 0:
 		err = exitUsage.errorf("--id takes the place of SCOPE METHOD KEY; give one or the other")
@@ -59,13 +61,16 @@ func parseTarget(cmd *cobra.Command, args []string) (t target, err error) {
 var typedMethod = regexp.MustCompile(`^(?:/([^/]+)/([^/]+)|([^/]+)/([^/]+)|/?([\w.]+)\.(\w+))$`)
 
 func parseIdentity(args []string) (id identity, err error) {
-	if id.scope, err = parseName(args[0]); err != nil {
+	id.scope, err = parseName(args[0])
+	if err != nil {
 		return id, exitUsage.errorf("SCOPE %w", err)
 	}
-	if id.method, err = parseMethod(args[1]); err != nil {
+	id.method, err = parseMethod(args[1])
+	if err != nil {
 		return id, exitUsage.errorf("METHOD %w", err)
 	}
-	if id.key, err = parseName(args[2]); err != nil {
+	id.key, err = parseName(args[2])
+	if err != nil {
 		return id, exitUsage.errorf("KEY %w", err)
 	}
 	return id, nil

@@ -110,7 +110,8 @@ func writeTable(w io.Writer, rows [][]string) error {
 // shorten keeps the first n characters of s.
 func shorten(s string, n int) string {
 	for i := range s {
-		if n--; n < 0 {
+		n--
+		if n < 0 {
 			return s[:i] + "..."
 		}
 	}

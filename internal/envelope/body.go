@@ -8,7 +8,7 @@ func AppendText[T string | []byte](b []byte, text T) []byte {
 }
 
 // Reader takes a record's body apart. After its first error it returns zero
-// values. Nothing is allocated on the word of a length or a count.
+// values. It allocates nothing, so a damaged length costs no memory.
 type Reader struct {
 	rest []byte
 	err  error

@@ -17,8 +17,8 @@ const (
 
 	window = 256 << 10
 
-	// A body is taken at its word if it claims to expand to no more than
-	// trustedSize, or trustedRatio times its length.
+	// A body's stated size is allocated unchecked if it is at most trustedSize, or
+	// trustedRatio times the compressed length.
 	trustedSize  = 1 << 20
 	trustedRatio = 16
 )
@@ -27,21 +27,21 @@ const (
 // it. So every channel that outlives a call is made here, at start-up, and what
 // is large is made on first use and holds none.
 var (
-	// encoders has a place for each compression that may run at once: nil until
+	// encoders limits how many compressions run at once. Each entry is nil until
 	// it is first used.
 	encoders = func() chan *zstd.Encoder {
-		places := make(chan *zstd.Encoder, min(runtime.GOMAXPROCS(0), 8))
-		for range cap(places) {
-			places <- nil
+		pool := make(chan *zstd.Encoder, min(runtime.GOMAXPROCS(0), 8))
+		for range cap(pool) {
+			pool <- nil
 		}
-		return places
+		return pool
 	}()
 
 	// decoder makes its buffers on first use. Its options are valid.
 	decoder, _ = zstd.NewReader(nil, zstd.WithDecoderConcurrency(min(runtime.GOMAXPROCS(0), 32)), zstd.WithDecodeAllCapLimit(true))
 )
 
-// worthCompressing spares small bodies, images and ciphertext the attempt.
+// worthCompressing is false for a small body, and for one that looks random, such as an image.
 func worthCompressing(body []byte) bool {
 	if len(body) < compressFrom {
 		return false

@@ -55,8 +55,8 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // Keys are the encryption keys. The zero Keys do not encrypt.
 type Keys struct {
-	Current []byte   // seals
-	All     [][]byte // Open
+	Current []byte   // encrypts
+	All     [][]byte // decrypt
 }
 
 // New returns the start of a record, with room to append a body of size.
@@ -103,8 +103,8 @@ func (k Keys) Seal(id store.ID, b []byte) []byte {
 }
 
 // Open returns the body of a record of the given kind, which may expand to no
-// more than limit. However high that is, a record that only claims to be large
-// gets no memory for its claim.
+// more than limit. A large stated size is verified before the memory for it is
+// allocated.
 func (k Keys) Open(id store.ID, data []byte, kind byte, limit int) ([]byte, error) {
 	end := len(data) - checksumLen
 	switch {

@@ -128,7 +128,8 @@ func TestDepthLimit(t *testing.T) {
 func TestRequestIsLeftAsItWas(t *testing.T) {
 	req := parse(`note: "a" nested {note: "b"} extra {type_url: "x/not.Linked" value: "\x10\x02\x08\x01"}`)
 	before := proto.Clone(req)
-	if sumOf(req, "note", "nested.note"); !proto.Equal(req, before) {
+	sumOf(req, "note", "nested.note")
+	if !proto.Equal(req, before) {
 		t.Errorf("the request became %v", req)
 	}
 }

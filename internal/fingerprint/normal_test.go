@@ -71,7 +71,8 @@ var payloadTypes = sync.OnceValue(func() []protoreflect.MessageType {
 func scribble(r *rand.Rand, md protoreflect.MessageDescriptor, depth int) (b []byte) {
 	seldom := func() bool { return r.IntN(12) == 0 }
 	varint := func(b []byte, v uint64) []byte {
-		if b = protowire.AppendVarint(b, v); r.IntN(40) == 0 {
+		b = protowire.AppendVarint(b, v)
+		if r.IntN(40) == 0 {
 			b[len(b)-1] |= 0x80
 			b = append(b, 0)
 		}
@@ -79,7 +80,8 @@ func scribble(r *rand.Rand, md protoreflect.MessageDescriptor, depth int) (b []b
 	}
 	numbers := []uint64{0, 1, 1, 2, 300, 1 << 31, 1 << 32, 1 << 63, 0x7f800001, 0x7ff0000000000001, math.MaxUint64}
 	value := func(b []byte, fd protoreflect.FieldDescriptor, typ protowire.Type) []byte {
-		switch v := numbers[r.IntN(len(numbers))]; typ {
+		v := numbers[r.IntN(len(numbers))]
+		switch typ {
 		case protowire.VarintType:
 			return varint(b, v)
 		case protowire.Fixed32Type:

@@ -54,7 +54,8 @@ func changeSomewhere(t *rapid.T, req, other *testpb.Request) {
 		return
 	}
 	fd := requestType.Fields().Get(rapid.IntRange(0, requestType.Fields().Len()-1).Draw(t, "field"))
-	if req.ProtoReflect().Clear(fd); other.ProtoReflect().Has(fd) {
+	req.ProtoReflect().Clear(fd)
+	if other.ProtoReflect().Has(fd) {
 		req.ProtoReflect().Set(fd, other.ProtoReflect().Get(fd))
 	}
 }
@@ -122,8 +123,10 @@ func FuzzFingerprint(f *testing.F) {
 		if again := sumOf(proto.Clone(&x)); stored(again) != stored(sumX) {
 			t.Fatalf("a copy of %v has another fingerprint", &x)
 		}
-		if withoutAny(x.ProtoReflect()); sumX.Matches(sumY) {
-			if withoutAny(y.ProtoReflect()); !proto.Equal(&x, &y) {
+		withoutAny(x.ProtoReflect())
+		if sumX.Matches(sumY) {
+			withoutAny(y.ProtoReflect())
+			if !proto.Equal(&x, &y) {
 				t.Fatalf("one fingerprint for %v and %v", &x, &y)
 			}
 		}

@@ -130,7 +130,8 @@ func respellField(t *rapid.T, m protoreflect.Message, fd protoreflect.FieldDescr
 	nested := func(b []byte, v protoreflect.Value) []byte {
 		return protowire.AppendBytes(protowire.AppendTag(b, fd.Number(), protowire.BytesType), respell(t, v.Message()))
 	}
-	switch v := m.Get(fd); {
+	v := m.Get(fd)
+	switch {
 	case fd.IsMap():
 		for key, value := range v.Map().Range {
 			one := m.New()
@@ -142,7 +143,8 @@ func respellField(t *rapid.T, m protoreflect.Message, fd protoreflect.FieldDescr
 	case fd.IsList():
 		var b []byte
 		for i := range v.List().Len() {
-			if item := v.List().Get(i); fd.Message() != nil {
+			item := v.List().Get(i)
+			if fd.Message() != nil {
 				b = nested(b, item)
 			} else {
 				b = protowire.AppendVarint(protowire.AppendTag(b, fd.Number(), protowire.VarintType), uint64(item.Int()))

@@ -8,7 +8,7 @@ import (
 )
 
 const (
-	// sweepPause lets one sweep take many records rather than each its own.
+	// sweepPause delays a sweep, so that it drops many records at once.
 	sweepPause = 100 * time.Millisecond
 	// sweepStep bounds how long a sweep keeps calls waiting.
 	sweepStep = 1024

@@ -21,9 +21,10 @@ const (
 	defaultMaxBytes = 256 << 20
 	// overhead is about what a record takes beside its data.
 	overhead = 192
-	// leastRestart is how long before a store was made the last one's process had
-	// ended. It keeps the first calls, whose age is rounded up, out of doubt.
-	leastRestart = 110 * time.Millisecond
+	// minRestartTime is the least time that a process is assumed to take to restart.
+	// A call's age is rounded up, so without it the first calls would seem to be
+	// older than the store, and be unknown.
+	minRestartTime = 110 * time.Millisecond
 )
 
 // Store is a [store.Store] in memory. It needs no closing, and gives memory
@@ -63,7 +64,7 @@ func WithMaxBytes(n int) Option {
 
 // New returns an empty store.
 func New(opts ...Option) *Store {
-	s := &Store{maxBytes: defaultMaxBytes, vouchedSince: time.Now().Add(-leastRestart)}
+	s := &Store{maxBytes: defaultMaxBytes, vouchedSince: time.Now().Add(-minRestartTime)}
 	for _, opt := range opts {
 		opt(s)
 	}

@@ -51,7 +51,7 @@ func newCell(t tester, s store.Store) *cell {
 	return &cell{t: t, store: s, id: random()}
 }
 
-// accepts is the whole of the model.
+// accepts reports whether the contract lets a Put with this old version write.
 func (c *cell) accepts(old store.Version) bool {
 	return c.want.State == store.Absent || c.want.State != store.Done && old != none && old == c.want.Version
 }
@@ -180,7 +180,7 @@ func (c *cell) check(call string, err error) {
 	c.t.Fatalf("%s: %v\nthe history of ID %x:%s", call, err, c.id, history)
 }
 
-// put is a Put that waits its turn.
+// put is a Put that is repeated while the record is busy.
 func put(s store.Store, id store.ID, old store.Version, next store.Record) (store.Record, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()

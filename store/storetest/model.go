@@ -44,7 +44,7 @@ var scripts = rapid.SliceOfN(rapid.Custom(func(t *rapid.T) step {
 	return step{
 		Action: rapid.SampledFrom([]action{write, resend, postpone, writeStale, writeNew, expire}).Draw(t, "action"),
 		Key:    rapid.IntRange(0, modelKeys-1).Draw(t, "key"),
-		// Done ends a key's story, so it is rare.
+		// Nothing can follow Done, so it is rare.
 		State: rapid.SampledFrom([]store.State{
 			store.Held, store.Released, store.Held, store.Held, store.Done, store.Released, store.Held,
 		}).Draw(t, "state"),
@@ -68,8 +68,8 @@ func testModel(t *testing.T, s store.Store) {
 	}
 }
 
-// story is a cell and every write that has been made for it, sent or not.
-type story struct {
+// modelKey is a cell and every write that has been made for it, sent or not.
+type modelKey struct {
 	*cell
 	writes []request
 }
@@ -80,20 +80,20 @@ type request struct {
 }
 
 func play(t tester, s store.Store, script []step) {
-	var stories [modelKeys]story
-	for i := range stories {
-		stories[i].cell = newCell(t, s)
+	var keys [modelKeys]modelKey
+	for i := range keys {
+		keys[i].cell = newCell(t, s)
 	}
 	for i, st := range script {
-		stories[st.Key].play(st, uint64(i))
+		keys[st.Key].play(st, uint64(i))
 	}
-	for _, story := range stories {
-		story.get()
+	for _, key := range keys {
+		key.get()
 	}
 }
 
 // play takes a revision that no other step has, as the contract demands.
-func (s *story) play(st step, rev uint64) {
+func (s *modelKey) play(st step, rev uint64) {
 	version := store.Version{Owner: random(), Rev: rev}
 	if st.SameOwner && s.want.Version != none {
 		version.Owner = s.want.Version.Owner

@@ -13,8 +13,8 @@ import (
 
 const racers = 16
 
-// together calls fn n times at once, and ends the test if any call fails.
-func together(t *testing.T, n int, fn func(i int) error) {
+// concurrently calls fn n times at once, and ends the test if any call fails.
+func concurrently(t *testing.T, n int, fn func(i int) error) {
 	t.Helper()
 	start, errs := make(chan struct{}), make([]error, n)
 	var wg sync.WaitGroup
@@ -47,7 +47,7 @@ func testOneWinner(t *testing.T, s store.Store) {
 			}
 		}
 		results := make([]store.Record, 2*racers)
-		together(t, len(results), func(i int) (err error) {
+		concurrently(t, len(results), func(i int) (err error) {
 			results[i], err = put(s, c.id, c.want.Version, writes[i/2])
 			return err
 		})
@@ -72,7 +72,7 @@ func testNoLostUpdate(t *testing.T, s store.Store) {
 	c := newCell(t, s)
 	c.put(none, record(store.Held, newVersion(), ""))
 	var doubtful atomic.Int64
-	together(t, writers, func(int) error {
+	concurrently(t, writers, func(int) error {
 		seen := c.want
 		for done, tries := 0, 0; done < steps; tries++ {
 			next := record(store.Held, newVersion(), string(seen.Data)+"+")
@@ -98,12 +98,12 @@ func testNoLostUpdate(t *testing.T, s store.Store) {
 
 // testConcurrentKeys finds a store that mixes up calls which share a round trip.
 func testConcurrentKeys(t *testing.T, s store.Store) {
-	together(t, 64, func(i int) error {
+	concurrently(t, 64, func(i int) error {
 		id := store.ID(random())
 		claim := record(store.Held, newVersion(), fmt.Sprint("claim ", i))
 		answer := record(store.Done, none, fmt.Sprint("answer ", i))
 		if i%16 == 0 {
-			answer.Data = append(answer.Data, noise(100<<10)...)
+			answer.Data = append(answer.Data, incompressible(100<<10)...)
 		}
 		for _, step := range []struct {
 			old        store.Version

@@ -19,7 +19,7 @@ func testScan(t *testing.T, s store.Store) {
 		case 0:
 			r.Data = nil
 		case 1:
-			r.Data = noise(batch.Large + 1)
+			r.Data = incompressible(batch.Large + 1)
 		case 2:
 			r.Lease = -r.Lease
 		}

@@ -123,9 +123,9 @@ func testData(t *testing.T, s store.Store) {
 		{"empty", []byte{}},
 		{"zero byte", []byte{0}},
 		{"every byte", everyByte},
-		{"just under 64 KiB", noise(batch.Large - 1)},
-		{"64 KiB", noise(batch.Large)},
-		{"just over 64 KiB", noise(batch.Large + 1)},
+		{"just under 64 KiB", incompressible(batch.Large - 1)},
+		{"64 KiB", incompressible(batch.Large)},
+		{"just over 64 KiB", incompressible(batch.Large + 1)},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			for _, state := range writable {
@@ -133,7 +133,7 @@ func testData(t *testing.T, s store.Store) {
 			}
 		})
 	}
-	t.Run("4 MiB", func(t *testing.T) { checkData(t, s, store.Done, noise(4<<20)) })
+	t.Run("4 MiB", func(t *testing.T) { checkData(t, s, store.Done, incompressible(4<<20)) })
 }
 
 func checkData(t *testing.T, s store.Store, state store.State, data []byte) {
@@ -155,8 +155,8 @@ func checkData(t *testing.T, s store.Store, state store.State, data []byte) {
 	}
 }
 
-// noise returns bytes that do not compress.
-func noise(n int) []byte {
+// incompressible returns n random bytes.
+func incompressible(n int) []byte {
 	b := make([]byte, n)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // It never fails.
 	return b

@@ -69,13 +69,13 @@ func newBreaker(cooldown time.Duration) *gobreaker.TwoStepCircuitBreaker[struct{
 // cacheCall is a read, or a write that returns no value.
 type cacheCall func(context.Context) ([]byte, error)
 
-// try makes a call to the cache. bypass is why the cache failed, and is nil if it
-// worked or the caller has left.
-func (s *Store) try(ctx context.Context, call cacheCall) (value []byte, bypass error) {
+// tryCache makes a call to the cache. cacheErr is why the cache failed, and is nil
+// if it worked or the caller's context has ended.
+func (s *Store) tryCache(ctx context.Context, call cacheCall) (value []byte, cacheErr error) {
 	if ctx.Err() != nil {
 		return nil, nil
 	}
-	value, err := s.guarded(ctx, call)
+	value, err := s.callWithBreaker(ctx, call)
 	switch {
 	case err == nil:
 		return value, nil
@@ -86,7 +86,9 @@ func (s *Store) try(ctx context.Context, call cacheCall) (value []byte, bypass e
 	}
 }
 
-func (s *Store) guarded(ctx context.Context, call cacheCall) ([]byte, error) {
+// callWithBreaker reports the call's result to the breaker. While the breaker is
+// half-open, the call only tests the cache, and the caller does not wait for it.
+func (s *Store) callWithBreaker(ctx context.Context, call cacheCall) ([]byte, error) {
 	report, err := s.breaker.Allow()
 	if err != nil {
 		return nil, err
@@ -108,17 +110,17 @@ func (s *Store) guarded(ctx context.Context, call cacheCall) ([]byte, error) {
 		return nil, gobreaker.ErrOpenState
 	}
 	if deadline, ok := ctx.Deadline(); ok {
-		if patience := time.Until(deadline) / 4; patience < s.cfg.timeout {
-			return waitFor(ctx, patience, run)
+		if maxWait := time.Until(deadline) / 4; maxWait < s.cfg.timeout {
+			return waitFor(ctx, maxWait, run)
 		}
 	}
 	return run(ctx)
 }
 
-// waitFor stops waiting after patience but lets the call go on, so that the
-// breaker judges the cache by its own timeout and not by one hurried caller's.
-func waitFor(ctx context.Context, patience time.Duration, call cacheCall) ([]byte, error) {
-	limited, cancel := context.WithTimeout(ctx, patience)
+// waitFor stops waiting after maxWait but lets the call go on, so that the
+// breaker counts a failure only at the cache's timeout, not at a caller's short deadline.
+func waitFor(ctx context.Context, maxWait time.Duration, call cacheCall) ([]byte, error) {
+	limited, cancel := context.WithTimeout(ctx, maxWait)
 	defer cancel()
 	value, err := wait.For(limited, func() ([]byte, error) { return call(context.WithoutCancel(ctx)) })
 	if err != nil && limited.Err() != nil && ctx.Err() == nil {

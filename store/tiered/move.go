@@ -18,7 +18,7 @@ import (
 var markerOwner = store.Token([]byte("moved to new one"))
 
 // markerSlack is how much longer than its record a marker is written to last. It
-// covers the time between the two writes, and spares most renewals the first.
+// covers the time between the two writes, and lets most renewals leave the marker as it is.
 const markerSlack = time.Minute
 
 // Move returns a store for the time it takes to go from one store to another
@@ -64,7 +64,7 @@ func (m *move) collectNotices() (*move, *[]store.Notice) {
 }
 
 func (m *move) get(ctx context.Context, id store.ID) (store.Record, error) {
-	early, cancel := halfOf(ctx)
+	early, cancel := withHalfDeadline(ctx)
 	defer cancel()
 	rec, fromErr := m.from.Get(early, id)
 	if fromErr == nil && rec.State != store.Absent && !isMarker(rec) {
@@ -88,7 +88,8 @@ func (m *move) put(ctx context.Context, id store.ID, old store.Version, next sto
 		case isMarker(rec):
 			// A key whose record the old store has lost gets a marker too.
 			since := rec.VouchedSince
-			if rec, err = m.to.Put(ctx, id, old, next); err == nil && rec.Is(next) && since.After(rec.VouchedSince) {
+			rec, err = m.to.Put(ctx, id, old, next)
+			if err == nil && rec.Is(next) && since.After(rec.VouchedSince) {
 				rec.VouchedSince = since
 			}
 			return rec, err
@@ -96,16 +97,17 @@ func (m *move) put(ctx context.Context, id store.ID, old store.Version, next sto
 			return rec, nil
 		}
 		// A marker here means that the record has just expired and moved.
-		if rec, err = m.from.Put(ctx, id, old, next); err != nil || !isMarker(rec) {
+		rec, err = m.from.Put(ctx, id, old, next)
+		if err != nil || !isMarker(rec) {
 			return rec, err
 		}
 	}
 }
 
-// mark returns the key's real record in the old store, or else makes sure of a
-// marker that will outlive next and returns that.
+// mark returns the key's real record in the old store, if there is one.
+// Otherwise it returns a marker that will outlive next, and writes it if need be.
 func (m *move) mark(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
-	ctx, cancel := halfOf(ctx)
+	ctx, cancel := withHalfDeadline(ctx)
 	defer cancel()
 	ttl := max(next.TTL, next.TTL+markerSlack) // in case the sum overflows
 	marker := store.Record{State: store.Held, Lease: ttl, TTL: ttl}
@@ -161,7 +163,7 @@ func (m *move) Scan(ctx context.Context, q store.Query) (store.Page, error) {
 	if err != nil {
 		return store.Page{}, err
 	}
-	page.Entries = slices.DeleteFunc(page.Entries, func(e store.Entry) bool { return isMarker(e.Record) })
+	page.Entries = slices.DeleteFunc(slices.Clone(page.Entries), func(e store.Entry) bool { return isMarker(e.Record) })
 	if page.Next == "" {
 		page.Next = inTo
 	} else {
@@ -174,8 +176,8 @@ func isMarker(rec store.Record) bool {
 	return rec.State == store.Held && rec.Version.Owner == markerOwner
 }
 
-// halfOf keeps a hung old store from using the time that the new one needs.
-func halfOf(ctx context.Context) (context.Context, context.CancelFunc) {
+// withHalfDeadline keeps a hung old store from using the time that the new one needs.
+func withHalfDeadline(ctx context.Context) (context.Context, context.CancelFunc) {
 	if deadline, ok := ctx.Deadline(); ok {
 		return context.WithTimeout(ctx, time.Until(deadline)/2)
 	}

@@ -184,11 +184,13 @@ func TestMoveScansBothStoresWithoutMarkers(t *testing.T) {
 		page, err := st.Scan(t.Context(), q)
 		check(t, err)
 		for _, e := range page.Entries {
-			if seen[e.ID] = true; !e.Is(claim) {
+			seen[e.ID] = true
+			if !e.Is(claim) {
 				t.Errorf("found %+v", e)
 			}
 		}
-		if q.Cursor = page.Next; q.Cursor == "" {
+		q.Cursor = page.Next
+		if q.Cursor == "" {
 			break
 		}
 	}

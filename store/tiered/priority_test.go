@@ -28,7 +28,8 @@ func (s *notedStore) Get(ctx context.Context, id store.ID) (store.Record, error)
 }
 
 func (s *notedStore) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
-	if *s.steps = append(*s.steps, batch.HasPriority(ctx)); s.down {
+	*s.steps = append(*s.steps, batch.HasPriority(ctx))
+	if s.down {
 		return store.Record{}, errors.New("down")
 	}
 	rec, err := s.Store.Put(ctx, id, old, next)
@@ -59,7 +60,8 @@ func TestEveryStepOfARenewalOrSaveHasPriority(t *testing.T) {
 		if cached, ok := st.(*tiered.Store); ok {
 			cached.Flush()
 		}
-		if old = next.Version; !slices.Equal(seen, want) {
+		old = next.Version
+		if !slices.Equal(seen, want) {
 			t.Errorf("the steps had priority %v, want %v", seen, want)
 		}
 	}

@@ -8,6 +8,7 @@ package tiered
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/sony/gobreaker/v2"
@@ -53,7 +54,7 @@ func New(cache Cache, primary store.Store, opts ...Option) *Store {
 
 // Get implements [store.Store]. It asks the cache first.
 func (s *Store) Get(ctx context.Context, id store.ID) (store.Record, error) {
-	return s.through(ctx, id, true, func() (store.Record, error) {
+	return s.callPrimary(ctx, id, true, func() (store.Record, error) {
 		return s.primary.Get(ctx, id)
 	})
 }
@@ -62,7 +63,7 @@ func (s *Store) Get(ctx context.Context, id store.ID) (store.Record, error) {
 // cache first. Like Get, it does not wait for the answer to reach the cache.
 func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
 	ctx = batch.ForPut(ctx, old, next)
-	return s.through(ctx, id, purpose.Of(old, next) == purpose.Claim, func() (store.Record, error) {
+	return s.callPrimary(ctx, id, purpose.Of(old, next) == purpose.Claim, func() (store.Record, error) {
 		return s.primary.Put(ctx, id, old, next)
 	})
 }
@@ -72,14 +73,14 @@ func (s *Store) Scan(ctx context.Context, q store.Query) (store.Page, error) {
 	return s.primary.Scan(ctx, q)
 }
 
-// through makes a call to the primary unless the cache has the answer, and
+// callPrimary makes a call to the primary unless the cache has the answer, and
 // caches the answer that comes back.
-func (s *Store) through(ctx context.Context, id store.ID, askCache bool, call func() (store.Record, error)) (store.Record, error) {
-	var bypass error
+func (s *Store) callPrimary(ctx context.Context, id store.ID, askCache bool, call func() (store.Record, error)) (store.Record, error) {
+	var cacheErr error
 	if askCache {
 		var value []byte
-		value, bypass = s.try(ctx, func(ctx context.Context) ([]byte, error) { return s.cache.Get(ctx, id) })
-		if rec, ok := open(id, value); ok {
+		value, cacheErr = s.tryCache(ctx, func(ctx context.Context) ([]byte, error) { return s.cache.Get(ctx, id) })
+		if rec, ok := decodeValue(id, value); ok {
 			return rec, nil
 		}
 	}
@@ -87,11 +88,11 @@ func (s *Store) through(ctx context.Context, id store.ID, askCache bool, call fu
 	// The TTL counts from some moment after this, so the copy expires first.
 	start := time.Now()
 	rec, err := call()
-	if err == nil && bypass == nil && rec.State == store.Done && len(rec.Data) > 0 {
-		bypass = s.fill(ctx, id, rec.Data, start.Add(rec.TTL))
+	if err == nil && cacheErr == nil && rec.State == store.Done && len(rec.Data) > 0 {
+		cacheErr = s.fill(ctx, id, rec.Data, start.Add(rec.TTL))
 	}
-	if bypass != nil {
-		rec.Notices = append(rec.Notices, store.Notice{Kind: store.CacheBypassed, Err: bypass})
+	if cacheErr != nil {
+		rec.Notices = append(slices.Clip(rec.Notices), store.Notice{Kind: store.CacheBypassed, Err: cacheErr})
 	}
 	return rec, err
 }

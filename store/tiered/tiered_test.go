@@ -133,7 +133,8 @@ func TestCallersWaitForTheCacheOnlyWhenFillsPileUp(t *testing.T) {
 				t.Fatalf("%d answers took %v, want %v", n+1, waited, want)
 			}
 		}
-		if st.Flush(); time.Since(start) != 200*time.Millisecond {
+		st.Flush()
+		if time.Since(start) != 200*time.Millisecond {
 			t.Errorf("Flush returned after %v, and not with the last write", time.Since(start))
 		}
 	})

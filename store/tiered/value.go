@@ -20,7 +20,7 @@ const (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-func seal(id store.ID, data []byte, expiry time.Time) []byte {
+func encodeValue(id store.ID, data []byte, expiry time.Time) []byte {
 	value := make([]byte, headerSize, headerSize+len(data))
 	value[formatAt] = format
 	binary.BigEndian.PutUint64(value[expiryAt:], uint64(expiry.UnixMilli()))
@@ -29,9 +29,9 @@ func seal(id store.ID, data []byte, expiry time.Time) []byte {
 	return value
 }
 
-// open returns the record in value, unless that is damaged, expired, another
+// decodeValue returns the record in value, unless that is damaged, expired, another
 // record's or in another format.
-func open(id store.ID, value []byte) (store.Record, bool) {
+func decodeValue(id store.ID, value []byte) (store.Record, bool) {
 	if len(value) <= headerSize || value[formatAt] != format || binary.BigEndian.Uint32(value) != checksum(id, value) {
 		return store.Record{}, false
 	}
