@@ -22,14 +22,14 @@ const (
 )
 
 func TestAPI(t *testing.T) {
-	old, tree := checkOutRelease(t), workingTree(t)
+	old, tree := checkOut(t, latestRelease), workingTree(t)
 	for name, change := range unexplained(breakingChanges(t, old, tree), read(t, tree, "CHANGELOG.md")) {
-		t.Errorf("%s\nUndo this, or give the step under \"Upgrading\" in CHANGELOG.md and name `%s` in it.", change, name)
+		t.Errorf("%s\nUndo this, or give the step under \"Unreleased\", \"Upgrading\" in CHANGELOG.md and name `%s` in it.", change, name)
 	}
 }
 
 func TestAPICheckNeedsAStepForEachBreak(t *testing.T) {
-	old, broken := checkOutRelease(t), checkOutRelease(t)
+	old, broken := checkOut(t, latestRelease), checkOut(t, latestRelease)
 	for _, edit := range []struct{ file, from, to string }{
 		{"guard.go", "Guard) Stats()", "Guard) Stats(...int)"},
 		{"store/store.go", "HeldOnly bool", "HeldOnly bool; Added []int"},
@@ -41,18 +41,22 @@ func TestAPICheckNeedsAStepForEachBreak(t *testing.T) {
 		edited := strings.Replace(read(t, broken, edit.file), edit.from, edit.to, 1)
 		check(t, os.WriteFile(filepath.Join(broken, edit.file), []byte(edited), 0o600))
 	}
-	for _, dir := range []string{"gateway", "examples", "internal/dev"} {
+	for _, dir := range []string{"gateway", "examples", "internal/cmd"} {
 		check(t, os.RemoveAll(filepath.Join(broken, dir)))
 	}
 	changes := breakingChanges(t, old, broken)
 
 	all := []string{"Guard.Stats", "disabled", "gateway", "grace", "off", "policy", "store.Query"}
 	steps := "Change `" + strings.Join(all, "`, `") + "`.\n"
+	const unreleased, released = "# Changelog\n## Unreleased\n", "## A release\n"
 	for changelog, want := range map[string][]string{
-		"":                                       all,
-		"### Upgrading\n" + steps:                nil,
-		"### Upgrading\n\n### Changed\n" + steps: all,
-		"### Upgrading\nChange `Guard.Stats`, `Guard.Close` and the gateway.\n": all[1:],
+		"":                                     all,
+		unreleased + "### Upgrading\n" + steps: nil,
+		unreleased + "### Upgrading\n#### Servers\n" + steps + released:                      nil,
+		unreleased + "### Upgrading\n\n### Changed\n" + steps:                                all,
+		unreleased + "### Upgrading\n" + released + "### Upgrading\n" + steps:                all,
+		released + "### Upgrading\n" + steps:                                                 all,
+		unreleased + "### Upgrading\nChange `Guard.Stats`, `Guard.Close` and the gateway.\n": all[1:],
 	} {
 		if got := slices.Sorted(maps.Keys(unexplained(changes, changelog))); !slices.Equal(got, want) {
 			t.Errorf("with the changelog %q, the check fails on %q, want %q", changelog, got, want)
@@ -63,15 +67,20 @@ func TestAPICheckNeedsAStepForEachBreak(t *testing.T) {
 // changes has a tool's description of each break, by the name of what broke.
 type changes map[string]string
 
-// unexplained leaves out the changes that an "Upgrading" section names in backquotes.
+// unexplained leaves out the changes that the "Upgrading" part of the "Unreleased"
+// section names in backquotes. A release's own steps excuse nothing.
 func unexplained(all changes, changelog string) changes {
+	steps := section(section(changelog, "##", "Unreleased"), "###", "Upgrading")
 	left := maps.Clone(all)
-	for _, section := range regexp.MustCompile(`(?m)^#{1,3} `).Split(changelog, -1) {
-		if strings.HasPrefix(section, "Upgrading\n") {
-			maps.DeleteFunc(left, func(name, _ string) bool { return strings.Contains(section, "`"+name+"`") })
-		}
-	}
+	maps.DeleteFunc(left, func(name, _ string) bool { return strings.Contains(steps, "`"+name+"`") })
 	return left
+}
+
+// section returns the text from a Markdown heading to the next of the same level.
+func section(text, level, title string) string {
+	_, rest, _ := strings.Cut("\n"+text, "\n"+level+" "+title+"\n")
+	body, _, _ := strings.Cut("\n"+rest, "\n"+level+" ")
+	return body
 }
 
 func breakingChanges(t *testing.T, old, tree string) changes {

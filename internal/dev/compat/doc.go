@@ -1,5 +1,4 @@
-// Package compat has only tests. They hold the working tree to two promises
-// made to the users of the release: their code still builds, unless the
-// changelog says how to upgrade it, and their servers can share a store with
-// today's.
+// Package compat has only tests. They hold the working tree to two promises.
+// Code that builds with the latest release still builds, unless the changelog says
+// how to upgrade it. Servers of any release can share a store with today's.
 package compat

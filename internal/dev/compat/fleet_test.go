@@ -1,9 +1,10 @@
 package compat_test
 
 import (
-	"bufio"
 	"context"
 	"fmt"
+	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -19,42 +20,90 @@ import (
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
-// patience bounds each wait. A busy machine must not look like a failure.
-const patience = time.Minute
+// maxWait bounds each wait. A busy machine must not look like a failure.
+const maxWait = time.Minute
 
-// buildServers returns the paths of ./server, built with each tree.
-func buildServers(t *testing.T) (old, today string) {
-	const pkg = "./internal/dev/compat/server"
-	dir, bin := checkOutRelease(t), t.TempDir()
-	check(t, os.RemoveAll(filepath.Join(dir, pkg))) // A later release has its own.
-	check(t, os.CopyFS(filepath.Join(dir, pkg), os.DirFS("server")))
-	old, today = filepath.Join(bin, "release"), filepath.Join(bin, "today")
-	run(t, dir, "go", "build", "-o", old, pkg)
-	run(t, workingTree(t), "go", "build", "-o", today, pkg)
-	return old, today
+const serverPackage = "./internal/dev/compat/server"
+
+// buildToday returns the path of ./server, built with the working tree.
+func buildToday(t *testing.T) string {
+	binary := filepath.Join(t.TempDir(), "today")
+	run(t, workingTree(t), "go", "build", "-o", binary, serverPackage)
+	return binary
 }
 
-// fleet starts servers that share a store, and a ledger of their effects.
+// buildRelease returns the path of today's ./server, built with a release's library.
+func buildRelease(t *testing.T, release string) string {
+	dir, tree, binary := checkOut(t, release), workingTree(t), filepath.Join(t.TempDir(), release)
+	for _, pkg := range []string{serverPackage, "internal/dev/testpb"} {
+		check(t, os.RemoveAll(filepath.Join(dir, pkg)))
+		check(t, os.CopyFS(filepath.Join(dir, pkg), os.DirFS(filepath.Join(tree, pkg))))
+	}
+	var tags string
+	if release == firstRelease {
+		tags = "firstrelease"
+	}
+	run(t, dir, "go", "build", "-tags="+tags, "-o", binary, serverPackage)
+	return binary
+}
+
+// fleet starts servers that share a store, a downstream service, and a ledger of their effects.
 type fleet struct {
 	t      *testing.T
 	flags  []string
 	ledger string
 }
 
-// effects lists, for each key, the process id behind each of its effects.
+func newFleet(t *testing.T, flags ...string) fleet {
+	path := filepath.Join(t.TempDir(), "ledger")
+	ledger, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
+	check(t, err)
+	t.Cleanup(func() { ledger.Close() })
+
+	lis, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	check(t, err)
+	srv := grpc.NewServer()
+	testpb.RegisterBankServer(srv, payments{ledger: ledger})
+	go func() { _ = srv.Serve(lis) }()
+	t.Cleanup(srv.Stop)
+	return fleet{t, append(flags, "-ledger", path, "-payments", lis.Addr().String()), path}
+}
+
+// payments is the downstream service. It has no guard, and notes the key of every call.
+type payments struct {
+	testpb.UnimplementedBankServer
+	ledger *os.File
+}
+
+func (p payments) Charge(ctx context.Context, req *testpb.Request) (*testpb.Response, error) {
+	_, err := fmt.Fprintln(p.ledger, req.Account+"/downstream", metadata.ValueFromIncomingContext(ctx, idempotency.KeyHeader))
+	return new(testpb.Response), err
+}
+
+// effects has the ledger's lines by their first word. For a key, they are the
+// process id behind each of its effects.
 func (f fleet) effects() map[string][]string {
 	effects := map[string][]string{}
 	for line := range strings.Lines(read(f.t, f.ledger)) {
-		key, pid, _ := strings.Cut(line, " ")
-		effects[key] = append(effects[key], pid)
+		name, rest, _ := strings.Cut(line, " ")
+		effects[name] = append(effects[name], rest)
 	}
 	return effects
+}
+
+func (f fleet) wantEffects(key string, want int) {
+	f.t.Helper()
+	if got := len(f.effects()[key]); got != want {
+		f.t.Errorf("%s took effect %d times, want %d", key, got, want)
+	}
 }
 
 type server struct {
 	t    *testing.T
 	name string
 	conn *grpc.ClientConn
+	url  string
+	http *http.Client
 }
 
 func (f fleet) start(binary string) server {
@@ -63,7 +112,7 @@ func (f fleet) start(binary string) server {
 	check(t, err)
 	defer stdout.Close()
 	var stderr strings.Builder
-	cmd := command(t, "", binary, append([]string{"-ledger", f.ledger}, f.flags...)...)
+	cmd := command(t, "", binary, f.flags...)
 	cmd.Stdout, cmd.Stderr = w, &stderr
 	process, err := servers.Spawn(cmd)
 	w.Close()
@@ -74,48 +123,15 @@ func (f fleet) start(binary string) server {
 		}
 	})
 
-	check(t, stdout.SetReadDeadline(time.Now().Add(patience)))
-	addr, err := bufio.NewReader(stdout).ReadString('\n')
-	if err != nil {
+	check(t, stdout.SetReadDeadline(time.Now().Add(maxWait)))
+	var grpcAddr, httpAddr string
+	if _, err := fmt.Fscanln(stdout, &grpcAddr, &httpAddr); err != nil {
 		t.Fatalf("%s did not start: %v", name, err)
 	}
-	conn, err := grpc.NewClient(strings.TrimSpace(addr), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	conn, err := grpc.NewClient(grpcAddr, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	check(t, err)
 	t.Cleanup(func() { conn.Close() })
-	return server{t, name, conn}
-}
-
-// call is a request, and how its handler ends if it runs.
-type call struct {
-	method, key, ending string
-	req                 *testpb.Request
-}
-
-func (c call) endingWith(ending string) call {
-	c.ending = ending
-	return c
-}
-
-type result struct {
-	resp            *testpb.Response
-	err             error
-	header, trailer metadata.MD
-}
-
-func (r result) String() string {
-	return fmt.Sprintf("receipt %q, error %v, header %q, trailer %q", r.resp.Receipt, r.err, r.header, r.trailer)
-}
-
-// send retries for as long as the guard asks it to.
-func (s server) send(c call) result {
-	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
-	defer cancel()
-	ctx = metadata.AppendToOutgoingContext(ctx, idempotency.KeyHeader, c.key, "ending", c.ending)
-	for ; ; time.Sleep(10 * time.Millisecond) {
-		r := result{resp: new(testpb.Response)}
-		r.err = s.conn.Invoke(ctx, c.method, c.req, r.resp, grpc.Header(&r.header), grpc.Trailer(&r.trailer))
-		if reason := idempotency.Reason(r.err); reason != idempotency.ReasonInProgress && reason != idempotency.ReasonStoreUnavailable {
-			return r
-		}
-	}
+	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 32}}
+	t.Cleanup(client.CloseIdleConnections)
+	return server{t, name, conn, "http://" + httpAddr, client}
 }

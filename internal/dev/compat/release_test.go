@@ -10,12 +10,16 @@ import (
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 )
 
-// release is the commit that the working tree must stay compatible with.
-const release = "1b629ba"
+// The releases, by commit. The working tree must keep the API of the latest, and
+// must share a store with each.
+const (
+	firstRelease  = "1b629ba"
+	latestRelease = "ab89550"
+)
 
-// checkOutRelease returns a temporary copy of the release.
-func checkOutRelease(t *testing.T) string {
-	servertest.Slow(t, "builds the release")
+// checkOut returns a temporary copy of a release.
+func checkOut(t *testing.T, release string) string {
+	servertest.Slow(t, "builds a release")
 	git := servertest.Binary(t, "git")
 	if command(t, workingTree(t), git, "cat-file", "-e", release).Run() != nil {
 		servertest.Missing(t, "a clone whose history has commit "+release)

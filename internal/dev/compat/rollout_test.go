@@ -3,147 +3,185 @@ package compat_test
 import (
 	"bytes"
 	"crypto/rand"
-	"path/filepath"
-	"slices"
+	"net/http"
 	"strconv"
 	"sync"
 	"testing"
 
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
-// TestRollout runs a server of the release beside one of the working tree, as
+// TestRollout runs a server of each release beside one of the working tree, as
 // an upgrade or a rollback does.
 func TestRollout(t *testing.T) {
-	old, today := buildServers(t)
+	binaries := map[string]string{firstRelease: buildRelease(t, firstRelease), latestRelease: buildRelease(t, latestRelease)}
+	today := buildToday(t)
 	redis, postgres := servertest.Redis(t), servertest.Postgres(t, "fsync=off")
-	for _, store := range []string{"redisstore", "pgstore", "tiered"} {
-		for _, encrypt := range []string{"encrypt=false", "encrypt=true"} {
-			for direction, binaries := range map[string][2]string{"upgrade": {old, today}, "rollback": {today, old}} {
-				t.Run(store+"/"+encrypt+"/"+direction, func(t *testing.T) {
-					f := fleet{t: t, ledger: filepath.Join(t.TempDir(), "ledger"), flags: []string{
-						"-store", store, "-" + encrypt, "-redis", redis.Addr, "-prefix", rand.Text(),
-						"-postgres", servertest.Database(t, postgres),
-					}}
-					cases := scenarios(store != "redisstore")
-
-					// The first server makes the schema and fills it before the second migrates it.
-					first := f.start(binaries[0])
-					retry := leaveKeys(f, first, cases)
-					second := f.start(binaries[1])
-					retry(second)
-					leaveKeys(f, second, cases)(first)
-					load(f, []server{first, second}, cases)
-				})
+	for release, old := range binaries {
+		for _, store := range []string{"redisstore", "pgstore", "tiered"} {
+			for _, encrypt := range []string{"encrypt=false", "encrypt=true"} {
+				for direction, order := range map[string][2]string{"upgrade": {old, today}, "rollback": {today, old}} {
+					t.Run(release+"/"+store+"/"+encrypt+"/"+direction, func(t *testing.T) {
+						t.Parallel()
+						f := newFleet(t, "-store", store, "-"+encrypt, "-redis", redis.Addr, "-prefix", rand.Text(),
+							"-postgres", servertest.Database(t, postgres))
+						rollOut(f, order, release, store != "redisstore")
+					})
+				}
 			}
 		}
 	}
 }
 
+// rollOut starts two servers in turn. Each retries what the other has left, and
+// then they take load together.
+func rollOut(f fleet, binaries [2]string, release string, hasTransactions bool) {
+	vias := transports
+	if release == firstRelease {
+		vias = []*transport{unary}
+	}
+	var cases []scenario
+	for _, via := range vias {
+		cases = append(cases, scenarios(via, release, hasTransactions)...)
+	}
+	leave := func(writer server) func(reader server) {
+		var retries []func(server)
+		for _, s := range cases {
+			retries = append(retries, leaveKey(f, writer, s))
+		}
+		for _, via := range vias {
+			retries = append(retries, leaveKeysThatRunAgain(f, writer, via)...)
+		}
+		if release != firstRelease {
+			retries = append(retries, leaveCheckouts(f, writer)...)
+		}
+		return func(reader server) {
+			for _, retry := range retries {
+				retry(reader)
+			}
+		}
+	}
+
+	// The first server makes the schema and fills it before the second migrates it.
+	first := f.start(binaries[0])
+	retry := leave(first)
+	second := f.start(binaries[1])
+	retry(second)
+	leave(second)(first)
+	load(f, []server{first, second}, cases)
+}
+
 // scenario is one way for a handler to end that must never run twice.
 type scenario struct {
+	via          *transport
 	name, ending string
 	payload      []byte
 	// code is what the handler's own caller gets.
-	code codes.Code
+	code int
 	// A retry gets the same answer, or OUTCOME_UNKNOWN, or may get either.
 	replayed, unknown bool
 }
 
-func scenarios(canComplete bool) []scenario {
-	failure := func(code codes.Code, unknown bool) scenario {
-		return scenario{name: code.String(), ending: strconv.Itoa(int(code)), code: code, replayed: true, unknown: unknown}
+func scenarios(via *transport, release string, hasTransactions bool) []scenario {
+	success, declined, doubt := int(codes.OK), int(codes.FailedPrecondition), int(codes.Unknown)
+	breakage := []int{int(codes.Unavailable)}
+	switch {
+	case via.isHTTP:
+		success, declined, doubt = http.StatusCreated, http.StatusPaymentRequired, http.StatusInternalServerError
+		breakage = []int{http.StatusBadGateway}
+	case via == unary:
+		breakage = append(breakage, int(codes.DeadlineExceeded), int(codes.Canceled), int(codes.Unknown), int(codes.Internal))
 	}
 	all := []scenario{
-		{name: "response", ending: "response", payload: []byte("small"), replayed: true},
-		{name: "compressed", ending: "response", payload: bytes.Repeat([]byte("large "), 10_000), replayed: true},
-		{name: "unknown", ending: "unknown", code: codes.Unknown, unknown: true},
-		failure(codes.FailedPrecondition, false),
+		{via: via, name: "response", ending: "response", payload: []byte("small"), code: success, replayed: true},
+		{via: via, name: "compressed", ending: "response", payload: bytes.Repeat([]byte("large "), 10_000), code: success, replayed: true},
+		{via: via, name: "declined", ending: strconv.Itoa(declined), code: declined, replayed: true},
+		{via: via, name: "unknown", ending: "unknown", code: doubt, unknown: true},
 	}
-	// These may mean that something broke, so a version may leave their key unknown.
-	for _, code := range []codes.Code{codes.Unavailable, codes.DeadlineExceeded, codes.Canceled, codes.Unknown, codes.Internal} {
-		all = append(all, failure(code, true))
+	// These errors leave a key unknown, but the first release stores them as answers.
+	for _, code := range breakage {
+		ending := strconv.Itoa(code)
+		all = append(all, scenario{via: via, name: "error-" + ending, ending: ending, code: code, replayed: release == firstRelease, unknown: true})
 	}
-	if canComplete {
-		all = append(all, scenario{name: "Complete", ending: "complete", replayed: true})
+	if hasTransactions && via.canComplete {
+		all = append(all, scenario{via: via, name: "Complete", ending: "complete", code: success, replayed: true})
 	}
 	return all
 }
 
 func (s scenario) newCall() call {
 	req := &testpb.Request{Account: "alice", Payload: s.payload, Labels: map[string]string{"a": "1", "b": "2"}}
-	return call{testpb.Bank_Charge_FullMethodName, s.name + "-" + rand.Text(), s.ending, req}
+	return call{via: s.via, key: s.via.name + "-" + s.name + "-" + rand.Text(), ending: s.ending, req: req}
 }
 
 // agree reports whether two callers of one key may get these results.
 func (s scenario) agree(a, b result) bool {
-	isUnknown := func(r result) bool { return idempotency.Reason(r.err) == idempotency.ReasonOutcomeUnknown }
+	isUnknown := func(r result) bool { return r.reason == idempotency.ReasonOutcomeUnknown }
 	if s.unknown && isUnknown(b) {
-		return s.replayed || isUnknown(a)
+		return s.replayed || isUnknown(a) && b.code == s.code
 	}
-	return s.replayed && status.Code(b.err) == s.code && sameAnswer(a, b)
+	return s.replayed && b.code == s.code && sameAnswer(s.via, a, b)
 }
 
-func sameAnswer(a, b result) bool {
-	return proto.Equal(a.resp, b.resp) && proto.Equal(status.Convert(a.err).Proto(), status.Convert(b.err).Proto()) &&
-		len(a.header["receipt"]) == 1 && slices.Equal(a.header["receipt"], b.header["receipt"]) &&
-		len(a.trailer["receipt-bin"]) == 1 && slices.Equal(a.trailer["receipt-bin"], b.trailer["receipt-bin"])
+func sameAnswer(via *transport, a, b result) bool {
+	return a == b && a.reason == "" && (a.metadata != "") == via.setsMetadata
 }
 
-// leaveKeys has writer leave a key in every state, and returns a function that
-// retries them on another server.
-func leaveKeys(f fleet, writer server, cases []scenario) func(reader server) {
-	expect := func(ok bool, s server, c call, got result) {
-		f.t.Helper()
-		if !ok {
-			f.t.Errorf("for %s, left by %s, %s gave %v", c.key, writer.name, s.name, got)
-		}
+// expect sends c, and reports a result that ok rejects.
+func (s server) expect(c call, ok func(result) bool) result {
+	s.t.Helper()
+	got := s.send(c)
+	if !ok(got) {
+		s.t.Errorf("for %s, %s gave %v", c.key, s.name, got)
 	}
-	leave := func(s scenario, method string) (call, result) {
-		c := s.newCall()
-		c.method = method
-		got := writer.send(c)
-		expect(status.Code(got.err) == s.code, writer, c, got)
-		return c, got
-	}
-	calls, firsts := make([]call, len(cases)), make([]result, len(cases))
-	for i, s := range cases {
-		calls[i], firsts[i] = leave(s, testpb.Bank_Charge_FullMethodName)
-	}
-	released, _ := leave(scenario{name: "released", ending: "release", code: codes.ResourceExhausted}, testpb.Bank_Charge_FullMethodName)
-	rerun, _ := leave(scenario{name: "rerun", ending: "unknown", code: codes.Unknown}, testpb.Bank_Refund_FullMethodName)
+	return got
+}
 
+func hasCode(code int) func(result) bool { return func(r result) bool { return r.code == code } }
+
+func hasReason(reason idempotency.RefusalReason) func(result) bool {
+	return func(r result) bool { return r.reason == reason }
+}
+
+// leaveKey has writer run a scenario, and returns a function that retries it on another server.
+func leaveKey(f fleet, writer server, s scenario) func(reader server) {
+	c := s.newCall()
+	first := writer.expect(c, hasCode(s.code))
 	return func(reader server) {
-		for i, c := range calls {
-			got := reader.send(c.endingWith("response"))
-			expect(cases[i].agree(firsts[i], got), reader, c, got)
-			c.req = &testpb.Request{Account: "bob"}
-			got = reader.send(c)
-			expect(idempotency.Reason(got.err) == idempotency.ReasonKeyReused, reader, c, got)
-			f.wantEffects(c.key, 1)
-		}
-		// Each of these runs once more. The response's amount is its attempt.
-		for c, attempt := range map[call]int{released.endingWith("response"): 1, rerun.endingWith("response"): 2} {
-			got := reader.send(c)
-			expect(got.resp.Amount == int64(attempt), reader, c, got)
-			again := writer.send(c)
-			expect(sameAnswer(got, again), writer, c, again)
+		reader.expect(c.endingWith("response"), func(r result) bool { return s.agree(first, r) })
+		c.req = &testpb.Request{Account: "bob", Payload: s.payload, Labels: c.req.Labels}
+		reader.expect(c, hasReason(idempotency.ReasonKeyReused))
+		f.wantEffects(c.key, 1)
+	}
+}
+
+// leaveKeysThatRunAgain is leaveKey for a released key, and for one that is unknown under WithRerun.
+func leaveKeysThatRunAgain(f fleet, writer server, via *transport) (retries []func(reader server)) {
+	runsAs := func(c call, attempt int) func(server) {
+		return func(reader server) {
+			got := reader.expect(c.endingWith("response"), func(r result) bool { return r.attempt == attempt })
+			writer.expect(c.endingWith("response"), func(r result) bool { return sameAnswer(via, got, r) })
 			f.wantEffects(c.key, attempt)
 		}
 	}
-}
-
-func (f fleet) wantEffects(key string, want int) {
-	f.t.Helper()
-	if got := len(f.effects()[key]); got != want {
-		f.t.Errorf("%s took effect %d times, want %d", key, got, want)
+	released, notNow := scenario{via: via, name: "released", ending: "release"}.newCall(), int(codes.ResourceExhausted)
+	if via.isHTTP {
+		notNow = http.StatusTooManyRequests
 	}
+	writer.expect(released, hasCode(notNow))
+	retries = append(retries, runsAs(released, 1))
+
+	if via.canRerun {
+		unknown := scenario{via: via, name: "rerun", ending: "unknown"}.newCall()
+		unknown.rerun = true
+		writer.expect(unknown, hasReason(idempotency.ReasonOutcomeUnknown))
+		retries = append(retries, runsAs(unknown, 2))
+	}
+	return retries
 }
 
 // load sends each key to both servers at once, twice to each.
@@ -154,7 +192,7 @@ func load(f fleet, pair []server, cases []scenario) {
 	for worker := range workers {
 		all.Go(func() {
 			for n := range keysEach {
-				s := cases[(worker+n)%len(cases)]
+				s := cases[(worker*keysEach+n)%len(cases)]
 				c := s.newCall()
 				keys.Store(c.key, nil)
 				var callers sync.WaitGroup

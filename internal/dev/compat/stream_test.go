@@ -3,7 +3,6 @@ package compat_test
 import (
 	"context"
 	"net"
-	"path/filepath"
 	"testing"
 
 	"github.com/redis/go-redis/v9"
@@ -16,11 +15,11 @@ import (
 	"github.com/idempotency/idempotency/store/redisstore"
 )
 
-// The release guards no stream, so it meets a stream's record only under the name
-// of a unary method. Refund is the one that it may rerun.
-func TestReleaseDoesNotRunAStreamsKeyAgain(t *testing.T) {
+// The first release guards no stream, so it meets a stream's record only under the
+// name of a unary method. Refund is the one that it may rerun.
+func TestFirstReleaseDoesNotRunAStreamsKeyAgain(t *testing.T) {
 	const export = "/later.Bank/Export"
-	old, _ := buildServers(t)
+	old := buildRelease(t, firstRelease)
 	addr := servertest.Redis(t).Addr
 	rdb := redis.NewClient(&redis.Options{Addr: addr})
 	defer rdb.Close()
@@ -46,9 +45,9 @@ func TestReleaseDoesNotRunAStreamsKeyAgain(t *testing.T) {
 	// To a client, a stream of one message is a unary call.
 	check(t, conn.Invoke(idempotency.ContextWithKey(t.Context(), "k"), export, req, new(testpb.Response)))
 
-	f := fleet{t: t, ledger: filepath.Join(t.TempDir(), "ledger"), flags: []string{"-store", "redisstore", "-redis", addr, "-prefix", "p"}}
-	got := f.start(old).send(call{method: testpb.Bank_Refund_FullMethodName, key: "k", ending: "response", req: req})
-	if idempotency.Reason(got.err) != idempotency.ReasonResultLost || len(f.effects()) > 0 {
+	f := newFleet(t, "-store", "redisstore", "-redis", addr, "-prefix", "p")
+	got := f.start(old).send(call{via: unary, rerun: true, key: "k", ending: "response", req: req})
+	if got.reason != idempotency.ReasonResultLost || len(f.effects()) > 0 {
 		t.Errorf("got %v with the effects %v, want RESULT_LOST and none", got, f.effects())
 	}
 }
