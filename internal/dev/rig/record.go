@@ -36,11 +36,16 @@ func (r *Service) Record(key string) store.Record {
 
 // Plant writes a key's record straight to the store. A Held one has lapsed.
 func (r *Service) Plant(key string, state store.State, data []byte) {
+	r.PlantAt(IDOf(ChargeMethod, key), state, data)
+}
+
+// PlantAt is Plant for any record.
+func (r *Service) PlantAt(id store.ID, state store.State, data []byte) {
 	rec := store.Record{State: state, TTL: DefaultTTL, Data: data}
 	if state == store.Held {
 		rec.Version.Rev = 1
 	}
-	Must(r.Store.Put(r.T.Context(), IDOf(ChargeMethod, key), store.Version{}, rec))
+	Must(r.Store.Put(r.T.Context(), id, store.Version{}, rec))
 }
 
 // WantLost plants data as key's record, and checks that a retry is refused.
