@@ -2,38 +2,17 @@ package pgstore
 
 import (
 	"context"
-	"encoding/binary"
-	"sync/atomic"
 
 	"github.com/idempotency/idempotency/store"
 )
 
-// completions remembers roughly which records handlers have lately completed in
-// their transactions. It is only a hint: an id may push out another, and its
-// transaction may have been rolled back.
-type completions [4096]atomic.Uint64
+// A handler's transaction saves its answer in a table of its own, where the answer
+// overrides the claim. To fold is to move a committed answer into its record.
 
-func (c *completions) place(id store.ID) (*atomic.Uint64, uint64) {
-	return &c[int(binary.LittleEndian.Uint16(id[:]))%len(c)], binary.LittleEndian.Uint64(id[8:])
-}
-
-func (c *completions) add(id store.ID) {
-	place, mark := c.place(id)
-	place.Store(mark)
-}
-
-func (c *completions) take(id store.ID) bool {
-	place, mark := c.place(id)
-	return place.CompareAndSwap(mark, 0)
-}
-
-// foldCommitted moves the answer that a handler has committed into its record, and
-// returns that. Claims do not queue behind this, or behind a flush of its WAL. It
-// returns the zero Record if it finds no such answer, which proves nothing.
+// foldCommitted folds the answer that a handler has committed, and returns it. Folds
+// have their own batches, so that claims do not queue behind them. It returns the zero
+// Record if it folded nothing, which does not show that there is no answer.
 func (s *Store) foldCommitted(ctx context.Context, id store.ID) (store.Record, error) {
-	if !s.direct || !s.completed.take(id) {
-		return store.Record{}, nil
-	}
 	rec, err := s.read(ctx, s.folds, id)
 	if err != nil {
 		return store.Record{}, notWritten(err)

@@ -22,7 +22,7 @@ func TestCommittedAnswerIsFoldedApartFromClaims(t *testing.T) {
 		tx := begin(t, pool, pgx.ReadCommitted)
 		check(t, st.InTx(tx).Complete(t.Context(), id, rec.Version.Owner, want.Data, want.TTL))
 		check(t, tx.Commit(t.Context()))
-		if got, err := st.Put(t.Context(), id, rec.Version, done("other")); err != nil || !got.Is(want) || got.TTL <= 0 {
+		if got, err := st.Put(t.Context(), id, rec.Version, leaseEnded(rec)); err != nil || !got.Is(want) || got.TTL <= 0 {
 			t.Fatalf("got %d bytes for %v, %v, want the committed answer", len(got.Data), got.TTL, err)
 		}
 		expect(t, st, id, want)
@@ -30,6 +30,37 @@ func TestCommittedAnswerIsFoldedApartFromClaims(t *testing.T) {
 	if rows := rowCount(t, pool); rows != 2 || batches != 2 {
 		t.Errorf("two keys left %d rows, after %d batches of writes", rows, batches)
 	}
+}
+
+func TestEndingTheLeaseShowsWhatBecameOfTheTransaction(t *testing.T) {
+	test := func(t *testing.T, st *pgstore.Store, begin func() pgx.Tx) {
+		for _, commits := range []bool{true, false} {
+			id, rec := claim(t, st)
+			tx := begin()
+			check(t, complete(t, st.InTx(tx), id, rec))
+			if got, err := st.Put(t.Context(), id, rec.Version, leaseEnded(rec)); !errors.Is(err, store.ErrBusy) {
+				t.Errorf("during the transaction: got %+v, %v, want ErrBusy", got, err)
+			}
+			expect(t, st, id, rec)
+
+			end, want := tx.Rollback, leaseEnded(rec)
+			if commits {
+				end, want = tx.Commit, committed
+			}
+			check(t, end(t.Context()))
+			if got, err := st.Put(t.Context(), id, rec.Version, leaseEnded(rec)); err != nil || !got.Is(want) || got.TTL <= 0 {
+				t.Errorf("got %+v, %v, want %+v", got, err, want)
+			}
+			expect(t, st, id, want)
+		}
+		var unfolded int
+		check(t, begin().QueryRow(t.Context(), "SELECT count(*) FROM idempotency_records_answers").Scan(&unfolded))
+		if unfolded != 0 {
+			t.Errorf("%d answers were not folded", unfolded)
+		}
+	}
+	inEachMode(t, test)
+	pooled(t, test)
 }
 
 func TestAnswerIsSavedUnlessALiveOneWasCommitted(t *testing.T) {
@@ -66,6 +97,6 @@ func TestClaimsAfterAFoldAreDurable(t *testing.T) {
 		tx := begin(t, pool, pgx.ReadCommitted)
 		check(t, complete(t, st.InTx(tx), id, rec))
 		check(t, tx.Commit(t.Context()))
-		put(t, st, id, rec.Version, committed)
+		check(t, errorOf(st.Put(t.Context(), id, rec.Version, leaseEnded(rec))))
 	}
 }

@@ -118,6 +118,12 @@ func renewed(r store.Record) store.Record {
 	return r
 }
 
+func leaseEnded(r store.Record) store.Record {
+	r = renewed(r)
+	r.Lease = 0
+	return r
+}
+
 func released(r store.Record) store.Record {
 	return store.Record{State: store.Released, Version: renewed(r).Version, TTL: time.Hour}
 }

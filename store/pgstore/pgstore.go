@@ -33,8 +33,6 @@ type Store struct {
 	folds *batch.Batcher[getOp]
 	slow  slowLimiter
 
-	completed completions
-
 	stopSweeper context.CancelFunc
 	sweeper     sync.WaitGroup
 }

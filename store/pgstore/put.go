@@ -15,14 +15,17 @@ import (
 )
 
 // Put implements [store.Store]. It fails with [store.ErrBusy] rather than wait
-// for a transaction in which a handler has completed or created the record. A Done record
-// comes back with its TTL.
+// for a transaction in which a handler has completed or created the record. Only a
+// renewal, which keeps the owner and has a positive lease, is written while that
+// transaction is open. A Done record comes back with its TTL.
 func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
 	if next.State < store.Held || next.State > store.Done {
 		return store.Record{}, fmt.Errorf("pgstore: put: %w: state %d cannot be stored", store.ErrNotWritten, next.State)
 	}
 	ctx = batch.ForPut(ctx, old, next)
-	if next.State == store.Done {
+	op := &putOp{id: id, old: old, next: next}
+	// The guard ends its lease to learn whether a handler's transaction has committed.
+	if s.direct && op.endsLease() {
 		rec, err := s.foldCommitted(ctx, id)
 		if err != nil {
 			return store.Record{}, fmt.Errorf("pgstore: put: %w", err)
@@ -31,7 +34,6 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 			return rec, nil
 		}
 	}
-	op := &putOp{id: id, old: old, next: next}
 	rec, err := s.putOnce(ctx, op)
 	if err == nil && rec.State == store.Absent && op.kind() != creation {
 		// The old record has expired, and only a creation can write where there is none.

@@ -24,8 +24,11 @@ type putOp struct {
 type putKind int
 
 const (
+	// creation writes where there is no live record.
 	creation putKind = iota
+	// renewal extends a lease, even while a handler's transaction holds an answer.
 	renewal
+	// change is any other write. It is refused while such a transaction is open.
 	change
 )
 
@@ -33,11 +36,16 @@ func (op *putOp) kind() putKind {
 	switch {
 	case op.old == store.Version{}:
 		return creation
-	case purpose.Of(op.old, op.next) == purpose.Renew:
+	case purpose.Of(op.old, op.next) == purpose.Renew && op.next.Lease > 0:
 		return renewal
 	default:
 		return change
 	}
+}
+
+// endsLease reports whether op writes its owner's claim again with no lease.
+func (op *putOp) endsLease() bool {
+	return purpose.Of(op.old, op.next) == purpose.Renew && op.next.Lease <= 0
 }
 
 func countKind(ops []*putOp, kind putKind) (n int) {

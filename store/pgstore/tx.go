@@ -56,7 +56,6 @@ type handlerTx struct {
 }
 
 func (tx handlerTx) Complete(ctx context.Context, id store.ID, owner store.Token, data []byte, ttl time.Duration) error {
-	tx.store.completed.add(id)
 	return tx.save(ctx, tx.store.sql.complete, asUUID(id).String(), asUUID(owner).String(), data, ttl.Milliseconds())
 }
 

@@ -52,6 +52,14 @@ func inEachMode(t *testing.T, test func(t *testing.T, st *pgstore.Store, begin f
 	}
 }
 
+// pooled runs test behind PgBouncer.
+func pooled(t *testing.T, test func(t *testing.T, st *pgstore.Store, begin func() pgx.Tx)) {
+	t.Run("behind PgBouncer", func(t *testing.T) {
+		pool := connect(t, behindPgBouncer(t), func(cfg *pgxpool.Config) { cfg.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec })
+		test(t, open(t, pool), func() pgx.Tx { return begin(t, pool, pgx.ReadCommitted) })
+	})
+}
+
 // changes are the ways in which a key can be taken from its owner.
 var changes = map[string]func(store.Record) store.Record{
 	"takeover": func(store.Record) store.Record { return held() },
@@ -61,7 +69,7 @@ var changes = map[string]func(store.Record) store.Record{
 
 func TestCommittedAnswerBeatsEveryLaterPut(t *testing.T) {
 	inEachMode(t, func(t *testing.T, st *pgstore.Store, begin func() pgx.Tx) {
-		for _, change := range []func(store.Record) store.Record{renewed, changes["takeover"], released, changes["answer"]} {
+		for _, change := range []func(store.Record) store.Record{renewed, leaseEnded, changes["takeover"], released, changes["answer"]} {
 			id, rec := claim(t, st)
 			tx := begin()
 			check(t, complete(t, st.InTx(tx), id, rec))
@@ -277,10 +285,7 @@ func TestOpenCreationHoldsUpNobody(t *testing.T) {
 		expect(t, st, expired, committed)
 	}
 	inEachMode(t, test)
-	t.Run("behind PgBouncer", func(t *testing.T) {
-		pool := connect(t, behindPgBouncer(t), func(cfg *pgxpool.Config) { cfg.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec })
-		test(t, open(t, pool), func() pgx.Tx { return begin(t, pool, pgx.ReadCommitted) })
-	})
+	pooled(t, test)
 }
 
 func TestClaimsTakeNoMoreThanTheirShareOfLocks(t *testing.T) {
