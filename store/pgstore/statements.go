@@ -6,6 +6,8 @@ import "fmt"
 type statements struct {
 	// These call the schema's functions.
 	get, put, sweep, scan string
+	// unfolded lists a page of the ids that have an answer to fold.
+	unfolded string
 	// These are for the commonest cases, in which starting one of those functions
 	// would cost as much as the work. They are quicker only on direct connections.
 	getIfAny, insert, fold string
@@ -54,6 +56,8 @@ func newStatements(n names) statements {
 			mayInsert, n.object("_put"), lockedSize),
 		sweep: `SELECT * FROM ` + n.object("_sweep") + `($1, $2)`,
 		scan:  `SELECT * FROM ` + n.object("_scan") + `($1, $2, $3)`,
+
+		unfolded: `SELECT id FROM ` + answers + ` WHERE id > $1 ORDER BY id LIMIT $2`,
 
 		// The function does not start if every key is new.
 		getIfAny: get + ` WHERE EXISTS (SELECT FROM ` + records + ` WHERE id = ANY ($1))`,

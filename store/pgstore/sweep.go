@@ -20,6 +20,9 @@ const sweepTimeout = time.Minute
 // It works in short transactions, rests for as long as each one took, and skips
 // rows that are in use. Any number of processes may sweep at once.
 func (s *Store) Sweep(ctx context.Context) (deleted int64, err error) {
+	if err := s.foldAll(ctx); err != nil {
+		return 0, fmt.Errorf("pgstore: sweep: %w", err)
+	}
 	var since pgtype.Timestamptz
 	for {
 		start := time.Now()
@@ -37,6 +40,38 @@ func (s *Store) Sweep(ctx context.Context) (deleted int64, err error) {
 		}
 	}
 }
+
+// foldAll folds the answers that no guard has, as after a crash. Otherwise an answer
+// would be deleted only when its claim expires, which may be weeks after its own TTL.
+func (s *Store) foldAll(ctx context.Context) error {
+	after := pgtype.UUID{Valid: true}
+	for {
+		start := time.Now()
+		ids, err := s.foldPage(ctx, after)
+		if err != nil || len(ids) < int(s.cfg.sweepBatch) {
+			return err
+		}
+		after = ids[len(ids)-1]
+		if err := wait.Sleep(ctx, time.Since(start)); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *Store) foldPage(ctx context.Context, after pgtype.UUID) (ids []pgtype.UUID, err error) {
+	ctx, cancel := context.WithTimeout(ctx, sweepTimeout)
+	defer cancel()
+	err = s.transactSlow(ctx, s.sql.unfolded, []any{after, s.cfg.sweepBatch}, func(rows pgx.Rows) error {
+		ids = append(ids, pgtype.UUID{})
+		return rows.Scan(&ids[len(ids)-1])
+	})
+	if err != nil || len(ids) == 0 {
+		return nil, err
+	}
+	return ids, s.transactSlow(ctx, s.sql.fold, []any{ids, 0}, ignoreRow)
+}
+
+func ignoreRow(pgx.Rows) error { return nil }
 
 type sweepStep struct {
 	examined, deleted int32

@@ -103,6 +103,37 @@ func TestAnswerOutlivesItsExpiredClaim(t *testing.T) {
 	}
 }
 
+func TestAnswerIsSweptAtItsOwnTTL(t *testing.T) {
+	t.Parallel()
+	st, pool := fresh(t, pgstore.WithSweepBatch(2))
+	commit := func(ttl time.Duration) store.ID {
+		id, rec := claim(t, st)
+		tx := begin(t, pool, pgx.ReadCommitted)
+		check(t, st.InTx(tx).Complete(t.Context(), id, rec.Version.Owner, committed.Data, ttl))
+		check(t, tx.Commit(t.Context()))
+		return id
+	}
+	for range 5 {
+		awaitExpiry(t, st, commit(time.Millisecond))
+	}
+	live := commit(time.Hour)
+	// The expired answer that a creation leaves behind must not replace the new one.
+	recreated := commit(time.Millisecond)
+	awaitExpiry(t, st, recreated)
+	tx := begin(t, pool, pgx.ReadCommitted)
+	check(t, st.InTx(tx).(store.CreatingTx).Create(t.Context(), recreated, committed.Data, time.Hour))
+	check(t, tx.Commit(t.Context()))
+
+	if n, err := st.Sweep(t.Context()); n != 5 || err != nil {
+		t.Errorf("Sweep deleted %d records, want 5: %v", n, err)
+	}
+	expect(t, st, live, committed)
+	expect(t, st, recreated, committed)
+	if n := number(t, pool, "SELECT count(*) FROM idempotency_records_answers WHERE id <> $1", [16]byte(recreated)); n != 0 {
+		t.Errorf("%d answers were not folded", n)
+	}
+}
+
 func TestExpiredAnswerFreesItsLiveClaim(t *testing.T) {
 	inEachMode(t, func(t *testing.T, st *pgstore.Store, begin func() pgx.Tx) {
 		for _, byOwner := range []bool{false, true} {
