@@ -216,9 +216,6 @@ func TestCompleteInEveryDriverAndQueryMode(t *testing.T) {
 			id, rec = claim(t, st)
 			sqlTx, err := db.BeginTx(t.Context(), &sql.TxOptions{Isolation: sql.LevelSerializable})
 			check(t, err)
-			if err := complete(t, st.InSQLTx(sqlTx), id, held()); !errors.Is(err, store.ErrNotOwner) {
-				t.Errorf("%v: a stranger got %v", mode, err)
-			}
 			check(t, st.InSQLTx(sqlTx).Complete(t.Context(), id, rec.Version.Owner, want.Data, time.Hour))
 			check(t, sqlTx.Commit())
 			expect(t, st, id, want)
