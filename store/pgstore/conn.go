@@ -57,6 +57,13 @@ func (s slowLimiter) release(ctx context.Context) {
 	}
 }
 
+// A commit that is cancelled while it waits for a synchronous standby succeeds, with
+// a warning, though a failover may lose it. The warning sets unreplicatedKey in the
+// connection's data, and withConn turns that into errUnreplicated.
+const unreplicatedKey = "pgstore.unreplicated"
+
+var errUnreplicated = errors.New("the commit's wait for a synchronous standby was cancelled")
+
 // ownConfig derives the store's pool from the user's.
 func ownConfig(pool *pgxpool.Pool, direct bool) *pgxpool.Config {
 	cfg := pool.Config()
@@ -71,10 +78,21 @@ func ownConfig(pool *pgxpool.Pool, direct bool) *pgxpool.Config {
 	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, 10*time.Second)
 	if direct {
 		maps.Copy(conn.RuntimeParams, directSettings)
+		conn.RuntimeParams["client_min_messages"] = "warning" // OnNotice needs warnings.
 	} else {
 		// Still binary parameters and one round trip, but without the named
 		// statements that a pooler may lose.
 		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	}
+	userOnNotice := conn.OnNotice
+	conn.OnNotice = func(c *pgconn.PgConn, n *pgconn.Notice) {
+		// The warning has no code of its own, and its text depends on the locale.
+		if n.Routine == "SyncRepWaitForLSN" {
+			c.CustomData()[unreplicatedKey] = true
+		}
+		if userOnNotice != nil {
+			userOnNotice(c, n)
+		}
 	}
 	conn.StatementCacheCapacity, conn.DescriptionCacheCapacity = 16, 16
 	// pgx's other context watchers let a call run past its deadline.
@@ -130,9 +148,14 @@ func (s *Store) withConn(ctx context.Context, use func(*pgx.Conn) error) error {
 	}
 	defer conn.Release()
 
+	session := conn.Conn().PgConn()
+	delete(session.CustomData(), unreplicatedKey)
 	err = use(conn.Conn())
+	if err == nil && session.CustomData()[unreplicatedKey] != nil {
+		return errUnreplicated
+	}
 	// A pooler keeps reporting the parameters of the first server that it reached.
-	onStandby := s.direct && conn.Conn().PgConn().ParameterStatus("in_hot_standby") == "on"
+	onStandby := s.direct && session.ParameterStatus("in_hot_standby") == "on"
 	if onStandby || refusedAsReadOnly(err) {
 		// Only a new connection can find the primary after a failover.
 		s.pool.Reset()

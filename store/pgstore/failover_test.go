@@ -3,13 +3,17 @@ package pgstore_test
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"net"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/servers"
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 	"github.com/idempotency/idempotency/store"
@@ -21,13 +25,15 @@ type replicated struct {
 	primary, standby *servers.Postgres
 	// link carries the replication.
 	link *servers.Proxy
-	// admin is connected to the primary.
+	// admin is connected to the primary, and never waits for the standby.
 	admin *pgxpool.Pool
 }
 
-func startReplicated(t *testing.T) replicated {
-	primary := servertest.Postgres(t, "fsync=off")
-	r := replicated{primary: primary, link: servertest.Proxy(t, primary.Addr), admin: connect(t, primary.URL)}
+func startReplicated(t *testing.T, settings ...string) replicated {
+	primary := servertest.Postgres(t, append(settings, "fsync=off")...)
+	r := replicated{primary: primary, link: servertest.Proxy(t, primary.Addr)}
+	r.admin = connect(t, primary.URL+"&synchronous_commit=local")
+	execSQL(t, r.admin, createLedger)
 	check(t, pgstore.Migrate(t.Context(), r.admin))
 	var err error
 	r.standby, err = servers.StartStandby(primary, r.link.Addr)
@@ -119,4 +125,106 @@ func TestStoreLeavesAServerThatRefusesWrites(t *testing.T) {
 	}
 	execSQL(t, admin, alter+" RESET default_transaction_read_only")
 	claim(t, st)
+}
+
+func startSynchronous(t *testing.T) replicated {
+	return startReplicated(t, "synchronous_standby_names=*", "client_min_messages=error")
+}
+
+const waitingSessions = " FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+
+// interrupt runs call, and calls stop whenever a commit waits for the standby.
+func (r replicated) interrupt(t *testing.T, stop func(), call func() error) error {
+	result := make(chan error, 1)
+	go func() { result <- call() }()
+	eventually(t, "the call has returned", func() bool {
+		if number(t, r.admin, "SELECT count(*)"+waitingSessions) > 0 {
+			stop()
+		}
+		return len(result) > 0
+	})
+	return <-result
+}
+
+func (r replicated) failOver(t *testing.T) *pgxpool.Pool {
+	r.primary.Kill()
+	promoted := connect(t, r.standby.URL)
+	execSQL(t, promoted, "SELECT pg_promote()")
+	return promoted
+}
+
+func TestCancelledCommitRunsNoKeyTwice(t *testing.T) {
+	t.Parallel()
+	r := startSynchronous(t)
+	pool := connect(t, r.primary.URL)
+	st := open(t, pool)
+	guard, err := idempotency.New(st, idempotency.SharedScope,
+		idempotency.WithStoreTimeout(time.Minute), idempotency.WithLogger(slog.New(slog.DiscardHandler)))
+	check(t, err)
+	defer guard.Close(ended(t.Context())) // With no standby, it could never give back its claim.
+	before := once{t: t, st: st, pool: pool, guard: guard}
+	claim(t, st)
+	r.link.Cut()
+
+	// A handler's own commit is cancelled, which leaves its row and its answer visible.
+	pay := func(ctx context.Context, o once) error {
+		return errorOf(o.do("pay", func(handler context.Context) (string, error) {
+			return "receipt", pgx.BeginFunc(ctx, o.pool, func(tx pgx.Tx) error {
+				return errors.Join(errorOf(tx.Exec(ctx, "INSERT INTO ledger VALUES ('pay', 'receipt')")),
+					idempotency.Complete(handler, o.st.InTx(tx), "receipt"))
+			})
+		}))
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	paying := before.with(single)
+	_ = r.interrupt(t, cancel, func() error { return pay(ctx, paying) }) // It races with the cancel request.
+	eventually(t, "the row is visible", func() bool { return number(t, r.admin, "SELECT count(*) FROM ledger") == 1 })
+
+	runs := 0
+	charge := func(o once) error {
+		return errorOf(o.do("charge", func(context.Context) (string, error) { runs++; return "paid", nil }))
+	}
+	// An operator cancels the statements that hang, the claim among them.
+	cancelWaiting := func() { execSQL(t, r.admin, "SELECT pg_cancel_backend(pid)"+waitingSessions) }
+	err = r.interrupt(t, cancelWaiting, func() error { return charge(before) })
+	if err == nil {
+		t.Error("the call succeeded, though the standby lacks its claim")
+	}
+
+	pool = r.failOver(t)
+	if n := number(t, pool, "SELECT count(*) FROM ledger"); n != 0 {
+		t.Fatalf("the standby has %d ledger rows", n)
+	}
+	after := once{t: t, st: open(t, pool), pool: pool}.with()
+	for range 2 {
+		check(t, charge(after))
+		check(t, pay(t.Context(), after.with(single)))
+	}
+	if runs != 1 {
+		t.Errorf("the handler ran %d times", runs)
+	}
+	expectOneRow(t, pool, "pay", "receipt")
+}
+
+func TestRepeatedPutWaitsForTheStandby(t *testing.T) {
+	t.Parallel()
+	r := startSynchronous(t)
+	st := open(t, connect(t, r.primary.URL))
+	claim(t, st)
+	r.link.Cut()
+
+	id, rec := store.ID(random()), held()
+	for try := range 2 {
+		ctx, cancel := context.WithCancel(t.Context())
+		err := r.interrupt(t, cancel, func() error { return errorOf(st.Put(ctx, id, store.Version{}, rec)) })
+		cancel()
+		if err == nil {
+			t.Fatalf("try %d succeeded, though the standby lacks the claim", try)
+		}
+		eventually(t, "the claim is visible", func() bool { return number(t, r.admin, "SELECT count(*) FROM idempotency_records") == 2 })
+	}
+	check(t, r.link.Heal())
+	put(t, st, id, store.Version{}, rec)
+	expect(t, open(t, r.failOver(t)), id, rec)
 }

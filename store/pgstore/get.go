@@ -69,9 +69,15 @@ func (s *Store) withData(ctx context.Context, e store.Entry) (store.Record, erro
 	if len(e.Data) == e.Size {
 		return e.Record, nil
 	}
+	return s.readAlone(ctx, s.sql.get, e.ID)
+}
+
+// readAlone reads a record of any size, outside the batches, with a statement that
+// has the arguments and rows of the get function.
+func (s *Store) readAlone(ctx context.Context, sql string, id store.ID) (store.Record, error) {
 	found := make(map[store.ID]store.Entry, 1)
-	err := s.transactSlow(ctx, s.sql.get, []any{[]pgtype.UUID{asUUID(e.ID)}, nil}, collectInto(found))
-	return found[e.ID].Record, err
+	err := s.transactSlow(ctx, sql, []any{[]pgtype.UUID{asUUID(id)}, nil}, collectInto(found))
+	return found[id].Record, err
 }
 
 // collectInto stores rows of the get function in found.

@@ -18,6 +18,8 @@ import (
 // for a transaction in which a handler has completed or created the record. Only a
 // renewal, which keeps the owner and has a positive lease, is written while that
 // transaction is open. A Done record comes back with its TTL.
+//
+// Under synchronous replication, Put returns next only once the standbys have it.
 func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
 	if next.State < store.Held || next.State > store.Done {
 		return store.Record{}, fmt.Errorf("pgstore: put: %w: state %d cannot be stored", store.ErrNotWritten, next.State)
@@ -60,6 +62,11 @@ func (s *Store) putOnce(ctx context.Context, op *putOp) (rec store.Record, err e
 	} else {
 		rec, err = s.withData(ctx, op.found)
 	}
+	if err == nil && !op.committed && rec.Is(op.next) {
+		// An earlier copy of this write failed. If its commit was cancelled, the record
+		// is visible though no standby may have it, and so it does not count yet.
+		rec, err = s.readAlone(ctx, s.sql.getAndLock, op.id)
+	}
 	if err != nil {
 		return store.Record{}, notWritten(err)
 	}
@@ -83,18 +90,18 @@ func (s *Store) send(ctx context.Context, op *putOp) error {
 // sendPuts tries the first operation on each id. Later ones share its result,
 // as if they had come just after it.
 func (s *Store) sendPuts(ctx context.Context, ops []*putOp) {
-	found := make(map[store.ID]store.Entry, len(ops))
+	first := make(map[store.ID]*putOp, len(ops))
 	distinct := make([]*putOp, 0, len(ops))
 	for _, op := range ops {
-		if _, repeated := found[op.id]; !repeated {
-			// This is the result unless a statement returns another for the id.
-			found[op.id] = op.written()
+		if first[op.id] == nil {
+			first[op.id] = op
 			distinct = append(distinct, op)
 		}
 	}
 	slices.SortFunc(distinct, func(a, b *putOp) int {
 		return cmp.Or(cmp.Compare(a.kind(), b.kind()), bytes.Compare(a.id[:], b.id[:]))
 	})
+	found := map[store.ID]store.Entry{} // for the ids that were not written
 	failures := map[store.ID]error{}
 	for len(distinct) > 0 {
 		// Send from the end, where renewals and changes are, with up to maxLocks creations.
@@ -109,13 +116,17 @@ func (s *Store) sendPuts(ctx context.Context, ops []*putOp) {
 		distinct = distinct[:from]
 	}
 	for _, op := range ops {
-		op.found, op.err = found[op.id], failures[op.id]
+		entry, refused := found[op.id]
+		if !refused {
+			entry = first[op.id].written()
+		}
+		op.found, op.committed, op.err = entry, !refused, failures[op.id]
 	}
 }
 
 // insert is the quick way to do first claims and replays, if ops are all creations. They
-// have distinct ids, in order, so that two batches cannot deadlock. It puts each
-// result in found, and returns the operations that are left for the put function.
+// have distinct ids, in order, so that two batches cannot deadlock. It puts the
+// records that it finds in found, and returns the operations that are left for the put function.
 func (s *Store) insert(ctx context.Context, ops []*putOp, found map[store.ID]store.Entry) (left []*putOp, _ error) {
 	if !s.direct || ops[len(ops)-1].kind() != creation || len(ops[0].next.Data) > batch.Large {
 		return ops, nil
@@ -147,8 +158,8 @@ func (s *Store) insert(ctx context.Context, ops []*putOp, found map[store.ID]sto
 }
 
 // putAll gives sorted operations to the put function. If handlers have locked some of the
-// ids, it tries again without those. It puts each result in found, and returns the
-// operations that have failed.
+// ids, it tries again without those. It puts the records that it finds in found, and
+// returns the operations that have failed.
 func (s *Store) putAll(ctx context.Context, ops []*putOp, found map[store.ID]store.Entry) (failed []*putOp, _ error) {
 	for before := 0; len(ops) != before && len(ops) > 0; {
 		if err := s.transact(ctx, s.sql.put, putArgs(ops), collectInto(found)); err != nil {

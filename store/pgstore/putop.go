@@ -17,7 +17,9 @@ type putOp struct {
 	next store.Record
 
 	found store.Entry
-	err   error
+	// committed says that this batch wrote found, as opposed to reading it.
+	committed bool
+	err       error
 }
 
 // putKind decides which lock a write takes. The order is the put function's.

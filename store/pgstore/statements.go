@@ -5,7 +5,7 @@ import "fmt"
 // statements is the SQL that a store sends, with its names filled in.
 type statements struct {
 	// These call the schema's functions.
-	get, put, sweep, scan string
+	get, getAndLock, put, sweep, scan string
 	// unfolded lists a page of the ids that have an answer to fold.
 	unfolded string
 	// These are for the commonest cases, in which starting one of those functions
@@ -48,6 +48,9 @@ func newStatements(n names) statements {
 		SET owner = NULL, rev = NULL, lease_ends = NULL, expires_at = excluded.expires_at, state = 3, data = excluded.data`
 	return statements{
 		get: get,
+		// The lock writes WAL, so the commit waits until synchronous standbys have that
+		// and all earlier WAL. It does not wait for a handler's transaction.
+		getAndLock: `SELECT * FROM ` + n.object("_get") + `(ARRAY(SELECT id FROM ` + records + ` WHERE id = ANY ($1) FOR KEY SHARE), $2)`,
 		// If handlers have locked any id that the function would insert, it does not
 		// run, and the rows are for those ids.
 		put: fmt.Sprintf(`WITH locked AS MATERIALIZED (SELECT id FROM unnest(($3::uuid[])[:$1::integer]) id WHERE NOT %s)
