@@ -39,7 +39,8 @@ func newConfig(opts []Option) (*config, error) {
 		}
 	}
 	var err error
-	if c.policies.All, err = policyOptions(forAll); err != nil {
+	c.policies.All, err = policyOptions(forAll)
+	if err != nil {
 		return c, err
 	}
 	return c, c.policies.Check()

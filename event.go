@@ -23,13 +23,13 @@ type Decision string
 // Each keyed call ends with exactly one of these, whose event is Final.
 const (
 	// Executed: the handler ran, and what it returned is the answer.
-	Executed Decision = "executed"
+	Executed = Decision(engine.Executed)
 	// Replayed: a duplicate got the first answer.
-	Replayed Decision = "replayed"
+	Replayed = Decision(engine.Replayed)
 	// Refused: the guard gave an error of its own.
 	Refused = Decision(engine.Refused)
 	// Released: the handler did nothing, and the key is as it was before.
-	Released Decision = "released"
+	Released = Decision(engine.Released)
 	// LeftUnknown: the handler ran, and may or may not have taken effect.
 	LeftUnknown = Decision(engine.LeftUnknown)
 )
@@ -99,20 +99,15 @@ type events struct {
 	lastOutageLog atomic.Int64 // Unix seconds
 }
 
-func (ev *events) observed() bool { return len(ev.observers) > 0 || ev.auditLog != nil }
-
-func (ev *events) fromEngine(ctx context.Context, e engine.Event) {
-	if e.Panicked {
-		e.Code = uint32(codes.Unknown)
+func (ev *events) publish(ctx context.Context, from engine.Event) {
+	e := Event{
+		Decision: Decision(from.Decision), Final: from.Final, Scope: from.Scope, Method: from.Method, Key: from.Key, Step: from.Step,
+		Why: from.Why, Reason: RefusalReason(from.Reason), Code: codes.Code(from.Code), Err: from.Err,
+		Duration: from.Duration, Size: from.Size, Cause: Cause(from.Cause), NeedsOperator: from.NeedsOperator,
 	}
-	ev.publish(ctx, Event{
-		Decision: Decision(e.Decision), Final: e.Panicked && e.Step == "", Scope: e.Scope, Method: e.Method, Key: e.Key, Step: e.Step,
-		Why: e.Why, Code: codes.Code(e.Code), Err: e.Err, Duration: e.Duration, Size: e.Size,
-		Cause: Cause(e.Cause), NeedsOperator: e.NeedsOperator,
-	})
-}
-
-func (ev *events) publish(ctx context.Context, e Event) {
+	if from.Panicked {
+		e.Code = codes.Unknown
+	}
 	ev.shield(ctx, e, ev.log)
 	for _, observe := range ev.observers {
 		ev.shield(ctx, e, observe)
@@ -162,7 +157,8 @@ func (ev *events) log(ctx context.Context, e Event) {
 		message = "idempotency: a stored answer cannot be replayed"
 	default:
 		// An outage fails every call alike.
-		if now := time.Now().Unix(); ev.lastOutageLog.Swap(now) == now {
+		now := time.Now().Unix()
+		if ev.lastOutageLog.Swap(now) == now {
 			return
 		}
 		message = "idempotency: calls are being refused"

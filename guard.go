@@ -24,7 +24,7 @@ import (
 
 	"google.golang.org/grpc"
 
-	"github.com/idempotency/idempotency/internal/adapter"
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/store"
 )
@@ -34,14 +34,12 @@ import (
 // Guard makes each keyed call of a server run once. It is safe for concurrent
 // use. Servers that share a store give one guarantee between them.
 type Guard struct {
-	*config
-	scope  func(context.Context) (string, error)
-	engine *engine.Engine
-	door
+	core *core.Guard
+	handle
 }
 
-// door lets idemconnect and idemhttp in.
-type door = adapter.Door[Option]
+// handle lets idemconnect and idemhttp reach the core.
+type handle = core.Handle[Option]
 
 // New returns a guard that keeps its records in st.
 //
@@ -67,11 +65,14 @@ func New(st store.Store, scope func(context.Context) (string, error), opts ...Op
 	if err != nil {
 		return nil, fmt.Errorf("idempotency: %w", err)
 	}
-	g := &Guard{config: cfg, scope: scope, engine: engine.New(engine.Config{
-		Store: st, StoreTimeout: cfg.storeTimeout, Keys: cfg.keys, Report: cfg.fromEngine, SaveFirst: cfg.saveFirst,
-	})}
-	g.door = adapter.NewDoor(adapter.Guard[Option]{KeyHeader: cfg.keyHeader, Policies: &cfg.policies, WithOptions: withOptions, Serve: g.serve})
-	return g, nil
+	inner := &core.Guard{
+		Engine: engine.New(engine.Config{
+			Store: st, StoreTimeout: cfg.storeTimeout, Keys: cfg.keys, Report: cfg.publish, SaveFirst: cfg.saveFirst,
+		}),
+		Policies: &cfg.policies, KeyHeader: cfg.keyHeader, Scope: scope, Encrypted: cfg.keys.Current != nil,
+		Report: cfg.publish, ReportKeyless: cfg.reportKeyless,
+	}
+	return &Guard{core: inner, handle: core.NewHandle(inner, policyOptions)}, nil
 }
 
 // shutdownLimit leaves some of the 30 seconds that Kubernetes allows.
@@ -108,7 +109,7 @@ func (g *Guard) Shutdown(ctx context.Context, srv *grpc.Server) error {
 // Ready is a readiness check. It fails once the guard is closing, and while the
 // store does not answer a read.
 func (g *Guard) Ready(ctx context.Context) error {
-	if err := g.engine.Ready(ctx); err != nil {
+	if err := g.core.Engine.Ready(ctx); err != nil {
 		return fmt.Errorf("idempotency: not ready: %w", err)
 	}
 	return nil
@@ -122,7 +123,7 @@ func (g *Guard) Ready(ctx context.Context) error {
 // end is still saved. When ctx ends, the remaining writes are given up, which
 // leaves their keys unknown, and the error says how many there were.
 func (g *Guard) Close(ctx context.Context) error {
-	if err := g.engine.Close(ctx); err != nil {
+	if err := g.core.Engine.Close(ctx); err != nil {
 		return fmt.Errorf("idempotency: %w", err)
 	}
 	return nil
@@ -142,4 +143,4 @@ type Stats struct {
 }
 
 // Stats returns the current counts.
-func (g *Guard) Stats() Stats { return Stats(g.engine.Stats()) }
+func (g *Guard) Stats() Stats { return Stats(g.core.Engine.Stats()) }

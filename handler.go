@@ -6,17 +6,13 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"reflect"
-	"strings"
 	"time"
 
 	"github.com/google/uuid"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"github.com/idempotency/idempotency/internal/callid"
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/wire"
 	"github.com/idempotency/idempotency/store"
@@ -33,7 +29,7 @@ func NotExecuted(err error) error {
 	if err == nil {
 		return nil
 	}
-	return notExecutedError{wire.Wrapped{Err: err}}
+	return core.NotExecuted(err)
 }
 
 // OutcomeUnknown marks a handler's error as meaning that something may have
@@ -43,7 +39,7 @@ func OutcomeUnknown(err error) error {
 	if err == nil {
 		err = errors.New("the outcome is unknown")
 	}
-	return outcomeUnknownError{wire.Wrapped{Err: err}}
+	return core.OutcomeUnknown(err)
 }
 
 // Permanent marks an error as the call's answer, which every retry gets. It is
@@ -64,60 +60,6 @@ type permanentError struct {
 }
 
 func (e permanentError) GRPCStatus() *status.Status { return e.status }
-
-type (
-	notExecutedError    struct{ wire.Wrapped }
-	outcomeUnknownError struct{ wire.Wrapped }
-)
-
-// classify says what kind of thing a handler's error is, and what its caller
-// would get. rerun says that an earlier attempt is in doubt.
-func classify(err error, retryable wire.Codes, rerun bool) (engine.Return, *status.Status) {
-	if err == nil {
-		return engine.Response, nil
-	}
-	st := wire.WithoutReason(wire.StatusOf(err))
-	switch downstream := Reason(err); {
-	case errors.As(err, new(outcomeUnknownError)):
-		return engine.MarkedUnknown, st
-	case errors.As(err, new(notExecutedError)):
-		return engine.MarkedNotExecuted, st
-	case didNothing(err):
-		return engine.Interrupted, st
-	case engine.Reason(downstream).Doubtful(),
-		// The earlier attempt has used the downstream key, so it may have taken effect.
-		rerun && (downstream == ReasonKeyReused || downstream == ReasonDuplicate):
-		return engine.DownstreamDoubt, st
-	case retryable.Has(st.Code()):
-		return engine.RetryableError, st
-	case wire.Breakage.Has(st.Code()) && !isStepsAnswer(err, st.Code()):
-		return engine.Breakage, st
-	default:
-		return engine.DefiniteError, st
-	}
-}
-
-// endings has the Final event of each way in which a handler can end.
-var endings = [...]Event{
-	engine.Answered:  {Decision: Executed, Why: "what the handler returned is the answer"},
-	engine.Undone:    {Decision: Released, Why: "the handler returned NotExecuted or a retryable code"},
-	engine.Broke:     {Decision: LeftUnknown, Reason: ReasonOutcomeUnknown, Why: "the handler's code does not say whether it took effect"},
-	engine.Doubted:   {Decision: LeftUnknown, Reason: ReasonOutcomeUnknown, Why: "the handler returned OutcomeUnknown, or passed up a downstream doubt"},
-	engine.Cancelled: {Decision: LeftUnknown, Reason: ReasonOutcomeUnknown, Why: "the handler failed after it was cancelled"},
-}
-
-// unknownStatus is what a caller gets for a handler's error that left its key unknown.
-func unknownStatus(cause engine.Cause, st *status.Status) *status.Status {
-	// gRPC drops the details of a status whose message is not UTF-8.
-	p := st.Proto()
-	p.Message = strings.ToValidUTF8(p.Message, "?")
-	// Breakage keeps its code, so that clients retry it as they otherwise would.
-	if cause != engine.CauseError {
-		usual := usualStatuses()[engine.OutcomeUnknown]
-		p = status.New(usual.Code(), usual.Message()+" ("+p.Message+")").Proto()
-	}
-	return wire.WithReason(status.FromProto(p), engine.OutcomeUnknown)
-}
 
 // Call describes an attempt at a keyed call.
 type Call struct {
@@ -142,50 +84,14 @@ func callOf(c engine.Claim) Call {
 	return Call{Scope: c.Scope, Method: c.Method, Key: c.Key, Step: c.Step, ID: hex.EncodeToString(c.ID[:]), Attempt: c.Number, Started: c.Started}
 }
 
-// keyless marks the context of a call that has no key and is made in process,
-// so that it is not taken for the call around it.
-type keyless struct {
-	outer *engine.Attempt // the innermost attempt around it, if any
-	id    string
-}
-
-type keylessKey struct{}
-
-// keylessContext returns the context for a handler that has no key. It allocates
-// nothing for a call that has a stream of its own.
-func keylessContext(ctx context.Context, outer *engine.Attempt, method string) context.Context {
-	if streamMethod, ok := grpc.Method(ctx); outer == nil && (!ok || streamMethod == method) {
-		return ctx
-	}
-	return asKeyless(ctx)
-}
-
-func asKeyless(ctx context.Context) context.Context {
-	return context.WithValue(ctx, keylessKey{}, &keyless{engine.AttemptFrom(ctx), callid.New()})
-}
-
-// currentCall returns the attempt of the call that ctx is for, or else the ID of a
-// keyless call that was made in process, or neither.
-func currentCall(ctx context.Context) (_ *engine.Attempt, keylessID string) {
-	a := engine.AttemptFrom(ctx)
-	if k, ok := ctx.Value(keylessKey{}).(*keyless); ok && k.outer == a {
-		return nil, k.id
-	}
-	return a, ""
-}
-
 // FromContext returns the call that a handler or a reconciler is working on.
 // For a call that has no key it reports false, and only ID is set: a random one,
-// which stays the same for that call.
+// which stays the same for a call that has come through a guard.
 func FromContext(ctx context.Context) (Call, bool) {
-	a, id := currentCall(ctx)
-	switch {
-	case a != nil:
+	if a := core.Attempt(ctx); a != nil {
 		return callOf(a.Claim), true
-	case id == "":
-		id = callid.Of(grpc.ServerTransportStreamFromContext(ctx))
 	}
-	return Call{ID: id}, false
+	return callOf(engine.Claim{ID: core.KeylessID(ctx)}), false
 }
 
 // DeriveKey returns a key, in the form of a UUID, for a downstream call that a
@@ -196,7 +102,7 @@ func FromContext(ctx context.Context) (Call, bool) {
 // Use DeriveKey where a rerun cannot tell which earlier call it repeats, and for
 // other kinds of downstream call.
 func DeriveKey(ctx context.Context, step string) string {
-	a, _ := currentCall(ctx)
+	a := core.Attempt(ctx)
 	if a == nil {
 		return uuid.NewString()
 	}
@@ -214,36 +120,11 @@ func DeriveKey(ctx context.Context, step string) string {
 // trailers set so far are the answer, whatever the handler returns. In a call
 // that has no key, Complete does nothing.
 func Complete(ctx context.Context, tx store.Tx, resp any) error {
-	if err := complete(ctx, tx, resp); err != nil {
+	if tx == nil || isNil(resp) {
+		return errors.New("idempotency: Complete: the transaction or the response is nil")
+	}
+	if err := core.Complete(ctx, tx, resp); err != nil {
 		return fmt.Errorf("idempotency: Complete: %w", err)
 	}
 	return nil
-}
-
-func complete(ctx context.Context, tx store.Tx, resp any) error {
-	a, keylessID := currentCall(ctx)
-	switch {
-	case tx == nil || isNil(resp):
-		return errors.New("the transaction or the response is nil")
-	case a == nil && keylessID == "" && grpc.ServerTransportStreamFromContext(ctx) == nil:
-		return errors.New("the context is not a handler's")
-	case a == nil && len(metadata.ValueFromIncomingContext(ctx, KeyHeader)) > 0:
-		return errors.New("the call has a key, but no guard has claimed it")
-	case a == nil:
-		return nil
-	}
-	c := a.Work.(*call)
-	if stop := c.stopped.Load(); stop != nil {
-		return stop
-	}
-	resp, err := c.checked(resp)
-	if err != nil {
-		return err
-	}
-	return a.Commit(ctx, tx, c.answerOf(resp, nil))
-}
-
-func isNil(result any) bool {
-	v := reflect.ValueOf(result)
-	return result == nil || v.Kind() == reflect.Pointer && v.IsNil()
 }

@@ -5,58 +5,66 @@ import (
 	"fmt"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
-	"github.com/idempotency/idempotency/internal/engine"
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/policy"
+	"github.com/idempotency/idempotency/internal/wire"
 )
 
 // UnaryServerInterceptor returns the interceptor that guards unary calls.
 // Authentication and panic recovery go before it in the chain, and anything
 // that turns the handler's errors into statuses goes after it.
 func (g *Guard) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
-	return g.intercept
-}
-
-func (g *Guard) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	return g.serve(ctx, g.policies.For(info.FullMethod, req), req, info, handler)
-}
-
-func (g *Guard) serve(ctx context.Context, p *policy.Policy, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	outer := engine.AttemptFrom(ctx)
-	var key string
-	var bad *refusal
-	if !p.Off {
-		if err := checkOneGuard(outer, p); err != nil {
-			return nil, err
+	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+		p := g.core.Policies.For(info.FullMethod, req)
+		c := &unaryCall{grpcCall: newGRPCCall(ctx, p, info.FullMethod, info.Server, req), handler: handler}
+		reply, guarded := g.core.Serve(ctx, core.Call{Method: info.FullMethod, Policy: p, Transport: c}, wire.Metadata(ctx))
+		if !guarded {
+			return handler(g.core.Unguarded(ctx), req)
 		}
-		key, bad = g.keyOf(ctx, p, req)
-	} else if len(g.sentKeys(ctx)) > 0 {
-		ctx = withoutKey(ctx, g.keyHeader)
+		sendMetadata(ctx, &reply)
+		switch {
+		case reply.Status != nil:
+			return nil, reply.Err()
+		case reply.Own:
+			return c.resp, nil
+		default:
+			return policy.AsGoValue(reply.Message), nil
+		}
 	}
-	if key == "" && bad == nil {
-		return handler(keylessContext(ctx, outer, info.FullMethod), req)
-	}
-
-	c := g.newCall(ctx, p, info.FullMethod, req, handler)
-	c.Key, c.server, c.out = key, info.Server, grpc.ServerTransportStreamFromContext(ctx)
-	c.stream = &recorder{method: info.FullMethod}
-	if bad == nil {
-		bad = c.identify()
-	}
-	if bad != nil {
-		return nil, c.refuse(bad)
-	}
-	return c.respond(g.engine.Do(ctx, &c.Request))
 }
 
-// checkOneGuard fails if the attempt around a call is at the same method.
-func checkOneGuard(outer *engine.Attempt, p *policy.Policy) error {
-	if outer == nil || outer.Method != p.RecordName() {
-		return nil
-	}
-	return NotExecuted(status.Error(codes.Internal, "idempotency: the server has two guards on this method; install the interceptor once"))
+// grpcCall is what unary calls and streams have in common, as a [core.Transport].
+type grpcCall struct {
+	core.Protobuf
+	recorder recorder
+}
+
+func newGRPCCall(ctx context.Context, p *policy.Policy, method string, server, req any) grpcCall {
+	return grpcCall{core.Protobuf{Policy: p, Req: req, Server: server}, recorder{method: method, caller: ctx}}
+}
+
+// Request keeps any headers that a reconciler sets away from the caller and the answer.
+func (c *grpcCall) Request(ctx context.Context, use func(context.Context, any)) error {
+	discard := &recorder{method: c.recorder.method, caller: c.recorder.caller}
+	return c.Protobuf.Request(grpc.NewContextWithServerTransportStream(ctx, discard), use)
+}
+
+// unaryCall is the [core.Transport] of a unary gRPC call.
+type unaryCall struct {
+	grpcCall
+	handler grpc.UnaryHandler
+	resp    any
+}
+
+func (c *unaryCall) Run(ctx context.Context) (_ core.Answer, err error) {
+	c.resp, err = c.handler(grpc.NewContextWithServerTransportStream(ctx, &c.recorder), c.Req)
+	return c.recorder.answer(c.Body(c.resp)), err
+}
+
+func (c *unaryCall) Encode(result any) (core.Answer, error) {
+	a, err := c.Protobuf.Encode(result)
+	return c.recorder.answer(a.Body), err
 }
 
 // MethodPolicy is how one method, operation or route is guarded.
@@ -77,7 +85,7 @@ type MethodPolicy struct {
 // are the names that it lacks: those of each [Operation], HTTP route and Connect
 // procedure. Check cannot tell whether the interceptors are installed.
 func (g *Guard) Check(services map[string]grpc.ServiceInfo, others ...string) ([]MethodPolicy, error) {
-	served, err := g.policies.CheckServed(services, others)
+	served, err := g.core.Policies.CheckServed(services, others)
 	list := make([]MethodPolicy, len(served))
 	for i, s := range served {
 		list[i] = MethodPolicy(s)

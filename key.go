@@ -9,13 +9,9 @@ import (
 	"strings"
 
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
-	"github.com/idempotency/idempotency/internal/engine"
-	"github.com/idempotency/idempotency/internal/policy"
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
@@ -63,55 +59,6 @@ func KeyWithEmptyParts(parts ...string) string {
 	return string(b)
 }
 
-// maxTextLen bounds a scope, and a key that a function takes from the request.
-// Both are kept in the claim.
-const maxTextLen = 16 << 10
-
-// keyOf returns "" for a call that may go to the handler without a key.
-func (g *Guard) keyOf(ctx context.Context, p *policy.Policy, req any) (string, *refusal) {
-	if p.Err != nil {
-		return "", failure(codes.Internal, "bad policy for "+p.Err.Error(), p.Err)
-	}
-	if p.KeyFunc != nil {
-		switch key, err := p.KeyFunc.Call(ctx, req); {
-		case err != nil:
-			return "", failureOf(err, codes.InvalidArgument, "no key could be made from this request")
-		case key != "":
-			if bad := checkMadeKey(key); bad != nil {
-				return "", bad
-			}
-			return key, nil
-		}
-	}
-	values := g.sentKeys(ctx)
-	if field := p.KeyInField(req); field != "" {
-		values = append(values, field)
-	}
-	switch key, err := wire.ParseKeys(values); {
-	case err != nil:
-		return "", badKey(engine.KeyInvalid, err.Error())
-	case key == "" && p.Required:
-		return "", badKey(engine.KeyRequired, "this method needs a key in "+g.keyHeader)
-	case key == "":
-		g.reportKeyless(ctx, p.RecordName())
-		return "", nil
-	default:
-		return key, nil
-	}
-}
-
-// checkMadeKey checks a key that the server's own code has made from a request.
-func checkMadeKey(key string) *refusal {
-	switch {
-	case strings.Contains(key, wire.EmptyPart):
-		return unusableKey(wire.ErrEmptyPart.Error() + "; set the fields that the key is made from")
-	case len(key) > maxTextLen:
-		return unusableKey("the key made from this request is over 16 KiB; shorten the fields that it is made from")
-	default:
-		return nil
-	}
-}
-
 // SharedScope is the scope function of a server with a single caller. Whoever
 // knows a key gets its answer. The scope is "shared".
 func SharedScope(context.Context) (string, error) { return "shared", nil }
@@ -122,35 +69,34 @@ func SharedScope(context.Context) (string, error) { return "shared", nil }
 // "email:" and the first address, or "subject:" and the subject. Every authority
 // that the server trusts must draw on one set of names.
 func CertificateScope(ctx context.Context) (string, error) {
-	if p, ok := peer.FromContext(ctx); ok {
-		if info, ok := p.AuthInfo.(credentials.TLSInfo); ok && len(info.State.VerifiedChains) > 0 {
-			switch cert := info.State.VerifiedChains[0][0]; {
-			case len(cert.URIs) > 0:
-				return cert.URIs[0].String(), nil
-			case len(cert.DNSNames) > 0:
-				return "dns:" + cert.DNSNames[0], nil
-			case len(cert.EmailAddresses) > 0:
-				return "email:" + cert.EmailAddresses[0], nil
-			case cert.Subject.String() != "":
-				return "subject:" + cert.Subject.String(), nil
-			}
+	if state := core.TLS(ctx); state != nil && len(state.VerifiedChains) > 0 {
+		switch cert := state.VerifiedChains[0][0]; {
+		case len(cert.URIs) > 0:
+			return cert.URIs[0].String(), nil
+		case len(cert.DNSNames) > 0:
+			return "dns:" + cert.DNSNames[0], nil
+		case len(cert.EmailAddresses) > 0:
+			return "email:" + cert.EmailAddresses[0], nil
+		case cert.Subject.String() != "":
+			return "subject:" + cert.Subject.String(), nil
 		}
 	}
 	return "", status.Error(codes.Unauthenticated, "idempotency: the caller has no verified client certificate with a name")
 }
 
 // HeaderScope returns a scope function that reads the caller from the named
-// metadata. Use it only behind a proxy that sets that header on every call and
+// metadata or HTTP header. Use it only behind a proxy that sets that header on every call and
 // drops the client's own. A call with no value, or with two different ones, is
 // refused.
 func HeaderScope(name string) func(context.Context) (string, error) {
 	name = strings.ToLower(strings.TrimSpace(name))
 	return func(ctx context.Context) (string, error) {
-		values := metadata.ValueFromIncomingContext(ctx, name)
+		values := core.Headers(ctx).Values(name)
 		for i := range values {
 			values[i] = strings.TrimSpace(values[i])
 		}
-		if values = slices.Compact(values); len(values) != 1 || values[0] == "" {
+		values = slices.Compact(values)
+		if len(values) != 1 || values[0] == "" {
 			return "", status.Errorf(codes.Unauthenticated, "idempotency: the call needs exactly one %s header", name)
 		}
 		return values[0], nil

@@ -2,7 +2,6 @@ package idempotency
 
 import (
 	"context"
-	"maps"
 	"sync"
 
 	"google.golang.org/grpc"
@@ -10,9 +9,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"github.com/idempotency/idempotency/internal/client"
-	"github.com/idempotency/idempotency/internal/engine"
-	"github.com/idempotency/idempotency/internal/wire"
+	"github.com/idempotency/idempotency/internal/core"
 )
 
 const (
@@ -23,57 +20,11 @@ const (
 	ReplayedHeader = "idempotent-replayed"
 )
 
-var replayedHeader = metadata.Pairs(ReplayedHeader, "true")
-
-// selectMetadata returns the part of md that does, or does not, carry credentials.
-func selectMetadata(md metadata.MD, credentials bool) metadata.MD {
-	md = maps.Clone(md)
-	maps.DeleteFunc(md, func(name string, _ []string) bool { return wire.IsCredential(name) != credentials })
-	return md
-}
-
-// sentKeys returns the keys in a call's metadata. Under another name the usual
-// one still counts, so that a client that was not told stays protected.
-func (c *config) sentKeys(ctx context.Context) []string {
-	values := metadata.ValueFromIncomingContext(ctx, c.keyHeader)
-	if len(values) == 0 && c.keyHeader != KeyHeader {
-		return metadata.ValueFromIncomingContext(ctx, KeyHeader)
-	}
-	return values
-}
-
-// withoutKey makes it safe for a handler to forward its metadata.
-func withoutKey(ctx context.Context, keyHeader string) context.Context {
-	return withoutOutgoingKey(wire.StripIncoming(ctx, keyHeader), keyHeader)
-}
-
-// withoutOutgoingKey allows for an outer interceptor that has done the forwarding already.
-func withoutOutgoingKey(ctx context.Context, keyHeader string) context.Context {
-	if md, ok := metadata.FromOutgoingContext(ctx); ok {
-		ctx = client.WithoutKey(metadata.NewOutgoingContext(ctx, wire.Strip(md, keyHeader)))
-	}
-	return ctx
-}
-
-// keylessStream is a stream whose context has no key.
-type keylessStream struct {
-	grpc.ServerStream
-	ctx context.Context
-}
-
-func (s keylessStream) Context() context.Context { return s.ctx }
-
-// sendMetadata sets headers and trailers for a caller, who may have left.
-func sendMetadata(stream grpc.ServerTransportStream, header, trailer metadata.MD) {
-	if stream == nil {
-		return
-	}
-	if len(header) > 0 {
-		_ = stream.SetHeader(header)
-	}
-	if len(trailer) > 0 {
-		_ = stream.SetTrailer(trailer)
-	}
+// sendMetadata gives the caller of ctx, who may have left, a reply's headers and trailers.
+func sendMetadata(ctx context.Context, reply *core.Reply) {
+	header, trailer := reply.Metadata()
+	_ = grpc.SetHeader(ctx, header)
+	_ = grpc.SetTrailer(ctx, trailer)
 }
 
 // recorder is the stream that a handler sees. It holds headers and trailers
@@ -81,6 +32,7 @@ func sendMetadata(stream grpc.ServerTransportStream, header, trailer metadata.MD
 // after the caller has left.
 type recorder struct {
 	method string
+	caller context.Context // which has the real stream
 	// sendHeader is set for a server stream, whose headers cannot be held back.
 	sendHeader func(metadata.MD) error
 
@@ -129,14 +81,12 @@ func (r *recorder) SetTrailer(md metadata.MD) error {
 	return nil
 }
 
-// recorded returns maps that are never changed afterwards. r may be nil.
-func (r *recorder) recorded() (header, trailer metadata.MD) {
-	if r == nil {
-		return nil, nil
-	}
+// answer returns body with the headers and trailers so far. Setting more makes new maps,
+// so these never change.
+func (r *recorder) answer(body core.Body) core.Answer {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.header, r.trailer
+	return core.Answer{Header: r.header, Trailer: r.trailer, Body: body}
 }
 
 // SetSendCompressor is [grpc.SetSendCompressor] for handlers behind the guard,
@@ -153,8 +103,8 @@ func ClientSupportedCompressors(ctx context.Context) ([]string, error) {
 }
 
 func callerContext(ctx context.Context) context.Context {
-	for a := engine.AttemptFrom(ctx); a != nil; a = engine.AttemptFrom(ctx) {
-		ctx = a.Work.(*call).ctx
+	if r, ok := grpc.ServerTransportStreamFromContext(ctx).(*recorder); ok {
+		return callerContext(r.caller)
 	}
 	return ctx
 }

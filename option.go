@@ -30,7 +30,8 @@ func policyOption(name string, err error, set func(*policy.Policy)) Option {
 func policyOptions(opts []Option) ([]policy.Option, error) {
 	list := make([]policy.Option, len(opts))
 	for i, opt := range opts {
-		switch list[i] = opt.policy; {
+		list[i] = opt.policy
+		switch {
 		case opt.policy.Name == "":
 			return nil, errors.New("an Option is the zero value")
 		case opt.guard != nil:

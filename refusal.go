@@ -1,12 +1,6 @@
 package idempotency
 
 import (
-	"sync"
-
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
-	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
@@ -46,58 +40,3 @@ const (
 // Reason returns why a guard refused the call that failed with err, or "" for
 // any other error. It reads the errors of grpc-go and of Connect.
 func Reason(err error) RefusalReason { return RefusalReason(wire.ReasonIn(err)) }
-
-// refusal is an error of the guard's own. It has no headers, which would turn
-// gRPC's built-in retry off.
-type refusal struct {
-	reason engine.Reason // empty unless the key or its record is the cause
-	status *status.Status
-	cause  error // for the server's eyes only
-}
-
-// usualStatuses spares an outage the cost of building the same status for each call.
-var usualStatuses = sync.OnceValue(func() map[engine.Reason]*status.Status {
-	statuses := map[engine.Reason]*status.Status{}
-	for reason := range wire.Refusals {
-		statuses[reason] = wire.Status(reason, "")
-	}
-	return statuses
-})
-
-func refusalFor(reason engine.Reason, cause error) *refusal {
-	return &refusal{reason, usualStatuses()[reason], cause}
-}
-
-// badKey says what is wrong with a call's key, ahead of the reason's usual text.
-func badKey(reason engine.Reason, problem string) *refusal {
-	return &refusal{reason: reason, status: wire.Status(reason, problem)}
-}
-
-// unusableKey is for a key that no change of spelling would mend.
-func unusableKey(text string) *refusal {
-	return &refusal{reason: engine.KeyInvalid, status: wire.Unusable(text)}
-}
-
-func failure(code codes.Code, text string, cause error) *refusal {
-	return &refusal{status: status.New(code, "idempotency: "+text), cause: cause}
-}
-
-// failureOf sends a user function's error only if it was made for the caller.
-func failureOf(err error, code codes.Code, text string) *refusal {
-	st, ok := status.FromError(err)
-	if fromConnect := wire.ConnectStatus(err); fromConnect != nil {
-		st, ok = fromConnect, true
-	}
-	if ok && st.Code() != codes.OK {
-		return &refusal{status: wire.WithoutReason(st)}
-	}
-	return failure(code, text, err)
-}
-
-func (r *refusal) event() Event {
-	e := Event{Decision: Refused, Reason: RefusalReason(r.reason), Code: r.status.Code(), Why: r.status.Message(), Err: r.cause}
-	if r.reason == "" {
-		e.Why = "the call could not be identified" // the message may be a user's, and quote the request
-	}
-	return e
-}

@@ -2,7 +2,6 @@ package idempotency
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,6 +16,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/policy"
 	"github.com/idempotency/idempotency/internal/relay"
@@ -104,10 +104,10 @@ type Entry struct {
 // Inspect looks at one key. method is a full name, "/pkg.Service/Method", or the
 // one that [WithName] gave it. The key may be in any spelling that a client could have used.
 func (g *Guard) Inspect(ctx context.Context, scope, method, key string) (Entry, error) {
-	method = g.policies.RecordName(method)
-	e, err := g.engine.Inspect(ctx, engine.Identity{Scope: scope, Method: method, Key: key})
+	method = g.core.Policies.RecordName(method)
+	e, err := g.core.Engine.Inspect(ctx, engine.Identity{Scope: scope, Method: method, Key: key})
 	if canonical, bad := wire.ParseKey(key); e.State == engine.StateAbsent && e.Steps == nil && bad == nil && canonical != key {
-		e, err = g.engine.Inspect(ctx, engine.Identity{Scope: scope, Method: method, Key: canonical})
+		e, err = g.core.Engine.Inspect(ctx, engine.Identity{Scope: scope, Method: method, Key: canonical})
 	}
 	if err != nil {
 		return Entry{}, fmt.Errorf("idempotency: inspect: %w", err)
@@ -123,7 +123,7 @@ func (g *Guard) InspectID(ctx context.Context, id string) (Entry, error) {
 	if err != nil {
 		return Entry{}, errors.New("idempotency: inspect: an ID is 32 hex digits")
 	}
-	e, err := g.engine.InspectID(ctx, store.ID(parsed))
+	e, err := g.core.Engine.InspectID(ctx, store.ID(parsed))
 	if err != nil {
 		return Entry{}, fmt.Errorf("idempotency: inspect: %w", err)
 	}
@@ -135,7 +135,7 @@ func (g *Guard) InspectID(ctx context.Context, id string) (Entry, error) {
 // on, and keys may be settled meanwhile.
 func (g *Guard) UnknownKeys(ctx context.Context) iter.Seq2[Entry, error] {
 	return func(yield func(Entry, error) bool) {
-		for e, err := range g.engine.Unknown(ctx) {
+		for e, err := range g.core.Engine.Unknown(ctx) {
 			if err != nil {
 				yield(Entry{}, fmt.Errorf("idempotency: list unknown keys: %w", err))
 			} else if !yield(g.describe(e), nil) {
@@ -156,27 +156,31 @@ func (g *Guard) describe(seen engine.Entry) Entry {
 	if seen.Answer == nil {
 		return e
 	}
-	a, err := decodeAnswer(seen.Answer)
-	messages, bad := relay.Split(a.messages)
-	if e.Lost = cmp.Or(err, bad); e.Lost != nil {
+	a, err := core.DecodeAnswer(seen.Answer)
+	var messages [][]byte
+	if err == nil && a.Stream {
+		messages, err = relay.Split(a.Bytes)
+	}
+	if err != nil {
+		e.Lost = err
 		return e
 	}
 	var typeURL string
-	if output := g.policies.ForRecord(e.Method)[0].Output; output != nil && a.typeName == "" {
-		a.typeName = output.FullName()
+	if output := g.core.Policies.ForRecord(e.Method)[0].Output; output != nil && a.Type == "" {
+		a.Type = string(output.FullName())
 	}
-	if a.typeName != "" {
-		typeURL = "type.googleapis.com/" + string(a.typeName)
+	if a.Type != "" {
+		typeURL = "type.googleapis.com/" + a.Type
 	}
 	switch {
-	case a.status != nil:
-		e.Status = status.FromProto(a.status)
-	case a.typeName == jsonType:
-		e.JSON = bytes.Clone(a.payload)
-	case !a.streamed:
-		e.Response = &anypb.Any{TypeUrl: typeURL, Value: bytes.Clone(a.payload)}
+	case a.Status != nil:
+		e.Status = a.Status
+	case a.Type == core.JSONType:
+		e.JSON = bytes.Clone(a.Bytes)
+	case !a.Stream:
+		e.Response = &anypb.Any{TypeUrl: typeURL, Value: bytes.Clone(a.Bytes)}
 	}
-	if a.streamed && e.State == StateDone {
+	if a.Stream && e.State == StateDone {
 		e.Messages = make([]*anypb.Any, len(messages))
 		for i, m := range messages {
 			e.Messages[i] = &anypb.Any{TypeUrl: typeURL, Value: bytes.Clone(m)}
@@ -195,22 +199,22 @@ func (g *Guard) describe(seen engine.Entry) Entry {
 func (g *Guard) Settle(ctx context.Context, e Entry, v Verdict) error {
 	var verdict engine.Verdict
 	var err error
-	for _, p := range g.policies.ForRecord(e.seen.Method) { // the response may be any one's
-		verdict, err = engineVerdict(v.v, p, func(result any) (any, error) {
+	for _, p := range g.core.Policies.ForRecord(e.seen.Method) { // the response may be any one's
+		verdict, err = g.core.Verdict(v.v, p, func(result any) (core.Answer, error) {
 			if p.Streams && e.seen.Step == "" {
 				return encodeStream(p, result)
 			}
 			if p.Output != nil && e.seen.Step == "" {
-				return result, p.CheckResponse(nil, result)
+				return (&core.Protobuf{Policy: p}).Encode(result)
 			}
-			return acceptResult[any](result)
+			return encodeGiven[any](result)
 		})
 		if err == nil {
 			break
 		}
 	}
 	if err == nil {
-		err = g.engine.Settle(ctx, e.seen, verdict)
+		err = g.core.Engine.Settle(ctx, e.seen, verdict)
 	}
 	if err != nil {
 		return fmt.Errorf("idempotency: settle: %w", err)
@@ -241,16 +245,3 @@ func Failed(st *status.Status) Verdict {
 // It counts only if the owner had been silent for two leases when the key was
 // looked at, since until then the effect may still be on its way.
 func NothingHappened() Verdict { return Verdict{policy.Verdict{Finding: engine.FoundNothing}} }
-
-// engineVerdict fails if v is malformed, or if check refuses its result.
-func engineVerdict(v policy.Verdict, p *policy.Policy, check func(any) (any, error)) (_ engine.Verdict, err error) {
-	if v.Finding != engine.FoundAnswer {
-		return engine.Verdict{Finding: v.Finding}, v.Err
-	}
-	if v.Status == nil {
-		if v.Response, err = check(v.Response); err != nil {
-			return engine.Verdict{}, err
-		}
-	}
-	return engine.Verdict{Finding: v.Finding, Answer: newAnswer(p, v.Response, v.Status), Code: uint32(v.Status.Code())}, nil
-}

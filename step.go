@@ -1,15 +1,13 @@
 package idempotency
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"reflect"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/fingerprint"
 	"github.com/idempotency/idempotency/internal/policy"
@@ -41,19 +39,22 @@ type Operation struct {
 // A queue's consumer acknowledges its message if [IsFinal], and otherwise has it
 // delivered again later.
 func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Context) (T, error), opts ...Option) (T, error) {
-	p, err := withOptions(g.policies.For(op.Name, nil), opts, op.Request)
-	if err != nil {
-		var zero T
-		return zero, misuse("Do %q: %v", op.Name, err)
+	f := &operation[T]{function: function[T]{fn: fn}}
+	list, err := policyOptions(opts)
+	p := g.core.Policies.For(op.Name, nil).With(list, op.Request)
+	if err := cmp.Or(err, p.Err); err != nil {
+		return f.result, core.Misuse("Do %q: %v", op.Name, err)
 	}
 	if p.Off {
-		return fn(asKeyless(ctx))
+		return fn(core.Keyless(ctx))
 	}
-	f := newFunction(ctx, g, p, op.Name, op.Request, fn)
-	if bad := f.identifyOperation(op); bad != nil {
-		return f.result(nil, f.refuse(bad))
+	f.request = core.Protobuf{Policy: p, Req: op.Request}
+	reply := g.core.Do(ctx, core.Call{Method: op.Name, Policy: p, Transport: f}, op.Scope, op.Key)
+	if reply.Status != nil {
+		var zero T
+		return zero, core.NewResultError(reply)
 	}
-	return f.result(f.respond(g.engine.Do(ctx, &f.Request)))
+	return f.resultOf(reply)
 }
 
 // Step runs fn at most once for the call that ctx belongs to, whatever that call's
@@ -72,67 +73,20 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 // name of its own of up to 255 bytes. They are kept for the call's TTL, counted
 // from its first attempt; after that the call is left for an operator.
 func Step[T any](ctx context.Context, name string, fn func(context.Context) (T, error), opts ...Option) (result T, _ error) {
-	a, _ := currentCall(ctx)
+	a := core.Attempt(ctx)
 	if a == nil {
-		return fn(asKeyless(ctx))
+		return fn(core.Keyless(ctx))
 	}
-	outer := a.Work.(*call)
-	if stop := outer.stopped.Load(); stop != nil {
-		return result, stop
-	}
-	p, err := withOptions(outer.policy.ForStep(), opts, outer.req)
-	if err == nil && (p.TTL != outer.policy.TTL || p.Off) {
-		err = errors.New("a step lasts as long as its call, and takes neither WithTTL nor Off")
-	}
-	if outer.policy.SingleTransaction {
-		err = errors.New("WithSingleTransaction says that there is no effect outside the transaction; give that option to the step instead")
-	}
+	list, err := policyOptions(opts)
 	if err != nil {
-		return result, misuse("Step %q: %v", name, err)
+		return result, core.Misuse("Step %q: %v", name, err)
 	}
-
-	f := newFunction(ctx, outer.g, p, outer.Method, outer.req, fn)
-	returned := false
-	defer func() {
-		if !returned { // the handler may recover
-			_ = outer.stop(name, usualStatuses()[engine.OutcomeUnknown], p.Recovery == engine.Refuse)
-		}
-	}()
-	res, err := a.DoStep(ctx, name, &f.Request)
-	if returned = true; err != nil {
-		return result, misuse("Step %.300q: %v", name, err)
+	f := &function[T]{fn: fn}
+	reply, err := core.Step(ctx, a, name, f, list)
+	if err != nil {
+		return result, err
 	}
-	result, err = f.result(f.respond(res))
-	failed, _ := errors.AsType[*resultError](err)
-	switch reason := Reason(err); {
-	case err == nil:
-	case res.Tell == engine.TellOwn && res.Ending == engine.Undone:
-		failed.didNothing = true
-	case reason == ReasonStoreUnavailable:
-		// An earlier attempt may have taken the step, so this one must not go on without it.
-		failed.didNothing = true
-		outer.stopped.CompareAndSwap(nil, failed)
-	case reason != "" && reason != ReasonDuplicate:
-		// No retry can read a lost result either, or change the request.
-		return result, outer.stop(name, failed.status, res.NeedsOperator || failed.final)
-	default:
-		failed.stepsAnswer = failed.final
-	}
-	return result, err
-}
-
-// stop makes a step's error the call's, unless an earlier step has.
-func (c *call) stop(step string, st *status.Status, needsOperator bool) error {
-	st = status.Newf(st.Code(), "step %q: %s", step, st.Message())
-	doubt := &resultError{status: unknownStatus(engine.CauseError, st), needsOperator: needsOperator}
-	for {
-		// A doubt outweighs a step that the store kept from running.
-		if earlier := c.stopped.Load(); earlier != nil && !earlier.didNothing {
-			return earlier
-		} else if c.stopped.CompareAndSwap(earlier, doubt) {
-			return doubt
-		}
-	}
+	return f.resultOf(reply)
 }
 
 // IsFinal reports whether a repeat of the [Do] or [Step] that returned err would
@@ -140,106 +94,66 @@ func (c *call) stop(step string, st *status.Status, needsOperator bool) error {
 // answer, and of a key that can never be used. After any other error, try again
 // later. It reports false for an error from anywhere else, such as a gRPC client.
 func IsFinal(err error) bool {
-	failed, ok := errors.AsType[*resultError](err)
-	return err == nil || ok && failed.final
+	failed, ok := errors.AsType[*core.ResultError](err)
+	return err == nil || ok && failed.Final
 }
 
-// resultError is an error of Do or Step. It has nothing that a replay would lack.
-type resultError struct {
-	status *status.Status
-	final  bool
-	// These are for a step.
-	didNothing, needsOperator, stepsAnswer bool
-}
-
-func (e *resultError) Error() string              { return e.status.Message() }
-func (e *resultError) GRPCStatus() *status.Status { return e.status }
-
-func didNothing(err error) bool {
-	failed, ok := errors.AsType[*resultError](err)
-	return ok && failed.didNothing
-}
-
-// isStepsAnswer reports whether err is one that a step gives on every run.
-func isStepsAnswer(err error, code codes.Code) bool {
-	failed, ok := errors.AsType[*resultError](err)
-	return ok && failed.stepsAnswer && failed.status.Code() == code
-}
-
-func misuse(format string, args ...any) error {
-	return &resultError{status: status.Newf(codes.Internal, "idempotency: "+format, args...)}
-}
-
-func withOptions(p *policy.Policy, opts []Option, req any) (*policy.Policy, error) {
-	list, err := policyOptions(opts)
-	if err != nil {
-		return nil, err
-	}
-	p = p.With(list, req)
-	return p, p.Err
-}
-
-// function is a call of Do or Step.
+// function is the [core.Function] of a call of Step, and part of the transport of Do.
 type function[T any] struct {
-	*call
-	returned T
+	fn     func(context.Context) (T, error)
+	result T // as fn returned it, or as it was decoded
 }
 
-func newFunction[T any](ctx context.Context, g *Guard, p *policy.Policy, name string, req any, fn func(context.Context) (T, error)) *function[T] {
-	f := &function[T]{}
-	f.call = g.newCall(ctx, p, name, req, func(ctx context.Context, _ any) (_ any, err error) {
-		if f.returned, err = fn(ctx); err != nil {
-			return nil, err
-		}
-		return encodeResult(f.returned), nil
-	})
-	f.accept = acceptResult[T]
-	return f
-}
-
-// acceptResult encodes what is given to Complete or Succeeded for a function that returns a T.
-func acceptResult[T any](result any) (encoded, error) {
-	if _, ok := result.(T); !ok || isNil(result) {
-		return encoded{}, fmt.Errorf("the result must be a %v that is not nil, and is a %T", reflect.TypeFor[T](), result)
-	}
-	e := encodeResult(result)
-	return e, e.err
-}
-
-func (f *function[T]) identifyOperation(op Operation) *refusal {
-	switch {
-	case op.Scope == "" || op.Name == "" || len(op.Scope) > maxTextLen || len(op.Name) > maxTextLen:
-		return failure(codes.Internal, "an Operation needs a Scope and a Name, each of 1 byte to 16 KiB", nil)
-	case op.Key == "":
-		return &refusal{reason: engine.KeyRequired, status: wire.Status(engine.KeyRequired, "the Operation has no Key")}
-	}
-	if bad := checkMadeKey(op.Key); bad != nil {
-		return bad
-	}
-	if f.Scope, f.Key = op.Scope, op.Key; op.Request == nil {
-		return nil
-	}
-	m, ok := policy.AsMessage(op.Request)
-	if !ok {
-		canonical, err := fingerprint.JSON(op.Request)
-		if err != nil {
-			return failure(codes.InvalidArgument, "the request cannot be fingerprinted: "+err.Error(), nil)
-		}
-		m = wrapperspb.Bytes(canonical)
-	}
-	return f.fingerprint(m)
-}
-
-// result turns what a caller of any other kind would get into a T or an error.
-func (f *function[T]) result(resp any, err error) (result T, _ error) {
+func (f *function[T]) Run(ctx context.Context) (_ core.Answer, err error) {
+	f.result, err = f.fn(ctx)
 	if err != nil {
-		return result, &resultError{status: wire.StatusOf(err), final: f.final}
+		return core.Answer{}, err
 	}
-	if e := resp.(encoded); e.err != nil {
-		return f.returned, nil // it could not be kept, so nobody else gets it
-	} else if result, err = decodeResult[T](e); err != nil {
-		var zero T
-		return zero, &resultError{status: wire.Status(engine.ResultLost, err.Error()), final: true}
+	return core.Answer{Body: encodeResult(f.result)}, nil
+}
+
+func (*function[T]) Encode(result any) (core.Answer, error) { return encodeGiven[T](result) }
+
+func (f *function[T]) Decode(a *core.Answer) (err error) {
+	if a.Status == nil {
+		f.result, err = decodeResult[T](a.Body)
 	}
-	return result, nil
+	return err
+}
+
+// resultOf returns the result of a reply that has no status. The first run's is read
+// back from its stored form, so that it is what a repeat gets.
+func (f *function[T]) resultOf(reply core.Reply) (zero T, _ error) {
+	if !reply.Own || reply.Unstorable != nil { // A result that could not be kept goes to nobody else.
+		return f.result, nil
+	}
+	if err := f.Decode(&reply.Answer); err != nil {
+		return zero, core.NewResultError(core.Reply{Answer: core.Answer{Status: wire.Status(engine.ResultLost, err.Error())}, Final: true})
+	}
+	return f.result, nil
+}
+
+// operation is the [core.Transport] of a call of Do.
+type operation[T any] struct {
+	function[T]
+	request core.Protobuf
+}
+
+func (o *operation[T]) Request(ctx context.Context, use func(context.Context, any)) error {
+	return o.request.Request(ctx, use)
+}
+
+func (o *operation[T]) Fingerprint() (fingerprint.Sum, error) {
+	request := o.request
+	if request.Req == nil {
+		return fingerprint.Sum{}, nil
+	}
+	if _, ok := policy.AsMessage(request.Req); !ok {
+		canonical, err := fingerprint.JSON(request.Req)
+		if err != nil {
+			return fingerprint.Sum{}, core.FingerprintError(err)
+		}
+		request.Req = wrapperspb.Bytes(canonical)
+	}
+	return request.Fingerprint()
 }

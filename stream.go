@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"reflect"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -17,8 +15,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/engine"
-	"github.com/idempotency/idempotency/internal/envelope"
 	"github.com/idempotency/idempotency/internal/policy"
 	"github.com/idempotency/idempotency/internal/relay"
 	"github.com/idempotency/idempotency/internal/wire"
@@ -35,64 +33,52 @@ import (
 // off are let through.
 func (g *Guard) StreamServerInterceptor() grpc.StreamServerInterceptor {
 	return func(srv any, ss grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-		p := g.policies.ForStream(info.FullMethod, srv)
-		switch {
-		case !p.Named || p.Off:
-		case info.IsServerStream && !info.IsClientStream:
+		p := g.core.Policies.ForStream(info.FullMethod, srv)
+		if p.Named && !p.Off && info.IsServerStream && !info.IsClientStream {
 			return g.guardStream(p, srv, ss, info.FullMethod, handler)
-		case p.Streams && (p.Required || p.KeyField != 0 || p.KeyFunc != nil):
-			// Through Connect or an unknown-service handler, where a key in the request would go unseen.
-			return status.Error(codes.Internal, "idempotency: this stream's policy needs it to be registered on a grpc-go server")
 		}
 		ctx := ss.Context()
-		if len(g.sentKeys(ctx)) == 0 {
-			return handler(srv, ss)
+		if reply, refused := g.core.RefuseStream(ctx, info.FullMethod, p, wire.Metadata(ctx)); refused {
+			sendMetadata(ctx, &reply)
+			return reply.Err()
 		}
-		if p.Off || strings.HasPrefix(info.FullMethod, policy.ReflectionServices) || strings.HasPrefix(info.FullMethod, policy.HealthService) {
-			return handler(srv, keylessStream{ss, withoutKey(ctx, g.keyHeader)})
-		}
-		c := &call{g: g, ctx: ctx, out: grpc.ServerTransportStreamFromContext(ctx)}
-		c.Method, c.Arrived = info.FullMethod, time.Now()
-		return c.refuse(unusableKey("this streaming method is not guarded, so a key cannot protect it; call it without one"))
+		return handler(srv, unguardedStream{ss, g.core.Unguarded(ctx)})
 	}
 }
 
-// leastPatience keeps a short grace period from cutting off a caller that is reading.
-const leastPatience = 10 * time.Second
+// minPatience keeps a short grace period from cutting off a caller that is reading.
+const minPatience = 10 * time.Second
 
 func (g *Guard) guardStream(p *policy.Policy, srv any, ss grpc.ServerStream, method string, handler grpc.StreamHandler) error {
 	ctx := ss.Context()
-	if err := checkOneGuard(engine.AttemptFrom(ctx), p); err != nil {
-		return err
-	}
+	headers := wire.Metadata(ctx)
 	// The handler would read the request itself, but its key and fingerprint come first.
 	var req any
-	if p.Err == nil && (p.KeyField != 0 || p.KeyFunc != nil || len(g.sentKeys(ctx)) > 0) {
+	if p.Err == nil && (p.KeyField != 0 || p.KeyFunc != nil || len(g.core.SentKeys(headers)) > 0) {
 		req = p.NewRequest()
 		if err := ss.RecvMsg(req); err != nil {
 			return err
 		}
 		ss = &receivedStream{ServerStream: ss, req: req}
 	}
-	key, bad := g.keyOf(ctx, p, req)
-	if key == "" && bad == nil {
-		return handler(srv, ss)
-	}
 
-	s := &guardedStream{ServerStream: ss, server: srv, handler: handler}
-	s.relay = relay.Relay{Deliver: s.deliver, Limit: p.MaxAnswer, Patience: max(p.Grace, leastPatience)}
-	c := g.newCall(ctx, p, method, req, s.run)
-	c.Key, c.out, c.accept, c.streaming = key, grpc.ServerTransportStreamFromContext(ctx), s.accept, true
-	c.stream, s.call = &recorder{method: method, sendHeader: ss.SendHeader}, c
-	if bad == nil {
-		bad = c.identify()
-	}
-	if bad != nil {
-		return c.refuse(bad)
-	}
+	s := &guardedStream{ServerStream: ss, grpcCall: newGRPCCall(ctx, p, method, srv, req), handler: handler}
+	s.recorder.sendHeader = ss.SendHeader
+	s.relay = relay.Relay{Deliver: s.deliver, Limit: p.MaxAnswer, Patience: max(p.Grace, minPatience)}
 	defer s.relay.Drain() //nolint:errcheck // After a panic too, nothing may be sent once this has returned.
-	return s.respond(g.engine.Do(ctx, &c.Request))
+	reply, guarded := g.core.Serve(ctx, core.Call{Method: method, Policy: p, Transport: s}, headers)
+	if !guarded {
+		return handler(srv, unguardedStream{ss, g.core.Unguarded(ctx)})
+	}
+	return s.respond(&reply)
 }
+
+type unguardedStream struct {
+	grpc.ServerStream
+	ctx context.Context
+}
+
+func (s unguardedStream) Context() context.Context { return s.ctx }
 
 // receivedStream is a stream whose one request has been read already.
 type receivedStream struct {
@@ -103,12 +89,15 @@ type receivedStream struct {
 func (s *receivedStream) RecvMsg(into any) error {
 	from, unread := policy.AsMessage(s.req)
 	to, ok := policy.AsMessage(into)
-	if s.req = nil; !unread {
+	s.req = nil
+	if !unread {
 		return io.EOF
-	} else if !ok {
+	}
+	if !ok {
 		return status.Errorf(codes.Internal, "idempotency: the request cannot be read into a %T", into)
 	}
-	if proto.Reset(to); to.ProtoReflect().Descriptor() == from.ProtoReflect().Descriptor() {
+	proto.Reset(to)
+	if to.ProtoReflect().Descriptor() == from.ProtoReflect().Descriptor() {
 		proto.Merge(to, from)
 		return nil
 	}
@@ -119,24 +108,25 @@ func (s *receivedStream) RecvMsg(into any) error {
 	return proto.Unmarshal(b, to)
 }
 
-// guardedStream is a keyed call of a server stream, and the stream that its
+// guardedStream is the [core.Transport] of a server stream, and the stream that its
 // handler sees. The one that it embeds is the caller's.
 type guardedStream struct {
 	grpc.ServerStream
-	call    *call
-	server  any
+	grpcCall
 	handler grpc.StreamHandler
 	relay   relay.Relay
 
 	ctx    context.Context // the handler's, once it runs
 	first  atomic.Pointer[proto.Message]
 	failed atomic.Pointer[error] // a message could not be taken
+
+	stored [][]byte // the messages of a replay
 }
 
 func (s *guardedStream) Context() context.Context        { return s.ctx }
-func (s *guardedStream) SetHeader(md metadata.MD) error  { return s.call.stream.SetHeader(md) }
-func (s *guardedStream) SendHeader(md metadata.MD) error { return s.call.stream.SendHeader(md) }
-func (s *guardedStream) SetTrailer(md metadata.MD)       { _ = s.call.stream.SetTrailer(md) }
+func (s *guardedStream) SetHeader(md metadata.MD) error  { return s.recorder.SetHeader(md) }
+func (s *guardedStream) SendHeader(md metadata.MD) error { return s.recorder.SendHeader(md) }
+func (s *guardedStream) SetTrailer(md metadata.MD)       { _ = s.recorder.SetTrailer(md) }
 
 func (s *guardedStream) SendMsg(v any) error {
 	if err := s.add(v); err != nil {
@@ -154,7 +144,7 @@ func (s *guardedStream) add(v any) error {
 	}
 	if first := s.first.Load(); first == nil {
 		s.first.Store(new(m.ProtoReflect().New().Interface()))
-		if header, due := s.call.stream.closeHeader(); due {
+		if header, due := s.recorder.closeHeader(); due {
 			_ = s.ServerStream.SetHeader(header) // the caller may have left
 		}
 	} else if got, want := proto.MessageName(m), proto.MessageName(*first); got != want {
@@ -172,109 +162,72 @@ func (s *guardedStream) deliver(b []byte) error {
 	return s.ServerStream.SendMsg(policy.AsGoValue(m))
 }
 
-// run is the stream's handler as a unary one, whose result is all its messages.
-func (s *guardedStream) run(ctx context.Context, _ any) (any, error) {
-	s.ctx = ctx
-	err := s.handler(s.server, s)
+func (s *guardedStream) Run(ctx context.Context) (core.Answer, error) {
+	s.ctx = grpc.NewContextWithServerTransportStream(ctx, &s.recorder)
+	err := s.handler(s.Server, s)
 	log, size := s.relay.Seal()
 	if failed := s.failed.Load(); err == nil && failed != nil {
 		err = *failed
 	}
+	body := core.Body{Stream: true, Bytes: log}
+	if size > s.relay.Limit {
+		body.Unstorable = fmt.Errorf("the stream has %d bytes, over the limit of %d", size, s.relay.Limit)
+	}
 	// Handlers often return nil when their context ends. What they have sent by then
 	// must not be replayed as if it were everything.
-	err = cmp.Or(err, ctx.Err())
-
-	result := encoded{typeName: streamType}
-	switch ret, _ := classify(err, s.call.policy.Retryable, false); {
-	case ret != engine.Response && ret != engine.DefiniteError:
-		return nil, err // no answer, so only the error is kept
-	case size > s.relay.Limit:
-		result.err = fmt.Errorf("the stream has %d bytes, over the limit of %d", size, s.relay.Limit)
-	default:
-		result.bytes = log
-	}
-	return result, err
+	return s.recorder.answer(body), cmp.Or(err, ctx.Err())
 }
 
-// accept takes a reconciler's result. Once the handler runs, only Complete calls it.
-func (s *guardedStream) accept(result any) (encoded, error) {
+// Encode takes a reconciler's result. Once the handler runs, only Complete calls it.
+func (s *guardedStream) Encode(result any) (core.Answer, error) {
 	if s.ctx != nil {
-		return encoded{}, errors.New("a stream's answer is its messages, which cannot be committed; call Complete inside a Step")
+		return core.Answer{}, errors.New("a stream's answer is its messages, which cannot be committed; call Complete inside a Step")
 	}
-	return encodeStream(s.call.policy, result)
+	return encodeStream(s.Policy, result)
 }
 
-// encodeStream encodes one of p's responses, or a slice of them, as a stream.
-func encodeStream(p *policy.Policy, result any) (encoded, error) {
-	list := reflect.ValueOf(result)
-	if list.Kind() != reflect.Slice {
-		list = reflect.ValueOf([]any{result})
+// Decode fails unless every message can be read, so that a caller gets all or none.
+func (s *guardedStream) Decode(a *core.Answer) (err error) {
+	switch {
+	case s.recorder.headerIsSent():
+		err = wire.Status(engine.InProgress, "what this attempt sent is not the answer").Err()
+	case a.Status != nil && !a.Stream:
+	case a.Stream:
+		s.stored, err = relay.Split(a.Bytes)
+	case a.Type == core.JSONType:
+		err = errors.New("the answer is JSON, not a stream")
+	default: // from an operator who had no descriptor that says it is a stream
+		s.stored = [][]byte{a.Bytes}
 	}
-	stream := encoded{typeName: streamType}
-	for i := range list.Len() {
-		m := list.Index(i).Interface()
-		if err := p.CheckResponse(nil, m); err != nil {
-			return encoded{}, err
-		}
-		e := encodeResult(m)
-		if e.err != nil {
-			return encoded{}, e.err
-		}
-		stream.bytes = envelope.AppendText(stream.bytes, e.bytes)
+	for i := 0; i < len(s.stored) && err == nil; i++ {
+		_, err = s.message(s.stored[i])
 	}
-	return stream, nil
+	return err
+}
+
+func (s *guardedStream) message(b []byte) (any, error) {
+	m := s.Policy.NewResponse(s.Server, s.Req, "")
+	return policy.AsGoValue(m), core.Unmarshal(b, m)
 }
 
 // respond ends the caller's stream. The key has been dealt with by now, so a
 // caller that does not read holds up nobody else.
-func (s *guardedStream) respond(res engine.Result) error {
-	c, lost := s.call, s.relay.Drain()
-	var messages [][]byte
-	if res.Reason == "" && res.Answer != nil {
-		var err error
-		if c.stream.headerIsSent() {
-			return c.refuse(badKey(engine.InProgress, "what this attempt sent is not the answer"))
-		} else if messages, err = s.storedMessages(res.Answer); err != nil {
-			return c.refuse(refusalFor(engine.ResultLost, err))
-		}
-	}
-	_, err := c.respond(res)
+func (s *guardedStream) respond(reply *core.Reply) error {
+	lost := s.relay.Drain()
+	sendMetadata(s.recorder.caller, reply)
 	switch {
-	case Reason(err) != "", res.Ending == engine.Undone:
-		return err
+	case wire.ReasonOf(reply.Status) != "", !reply.Final:
+		return reply.Err()
 	case errors.Is(lost, relay.ErrStalled):
 		return wire.Status(engine.ResultLost, lost.Error()).Err()
 	case lost != nil:
 		return lost
 	}
-	for _, b := range messages {
-		m, _ := s.decode(b) // as storedMessages did
+	for _, b := range s.stored {
+		m, _ := s.message(b) // as Decode did
 		if err := s.ServerStream.SendMsg(m); err != nil {
 			return err
 		}
 	}
-	return err
-}
-
-// storedMessages fails unless every message can be read, so that a caller gets all or none.
-func (s *guardedStream) storedMessages(stored []byte) (messages [][]byte, _ error) {
-	a, err := decodeAnswer(stored)
-	switch {
-	case err != nil:
-	case a.streamed:
-		messages, err = relay.Split(a.messages)
-	case a.typeName == jsonType:
-		err = errors.New("the answer is JSON, not a stream")
-	case a.status == nil: // from an operator who had no descriptor that says it is a stream
-		messages = [][]byte{a.payload}
-	}
-	for i := 0; i < len(messages) && err == nil; i++ {
-		_, err = s.decode(messages[i])
-	}
-	return messages, err
-}
-
-func (s *guardedStream) decode(b []byte) (any, error) {
-	m := s.call.policy.NewResponse(s.server, s.call.req, "")
-	return policy.AsGoValue(m), (&answer{payload: b}).unmarshal(m)
+	return reply.Err()
 }

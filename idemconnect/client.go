@@ -3,9 +3,7 @@ package idemconnect
 import (
 	"context"
 	"errors"
-	"maps"
 	"net/http"
-	"reflect"
 
 	"connectrpc.com/connect"
 	"github.com/grpc-ecosystem/go-grpc-middleware/v2/interceptors/retry"
@@ -49,12 +47,11 @@ func (i clientInterceptor) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 			return nil, connect.NewError(connect.CodeInternal,
 				errors.New("idempotency: a client's interceptor does not guard a handler; give it NewInterceptor"))
 		}
-		out := &outgoing{next: next, req: req, given: maps.Clone(req.Header())}
+		out := &outgoing{next: next, req: req}
 		out.md, _ = metadata.FromOutgoingContext(ctx)
 		ctx = metadata.NewOutgoingContext(client.WithTarget(ctx, req.Peer().Addr), appendHeader(nil, req.Header()))
 
 		err := i.intercept(ctx, req.Spec().Procedure, req.Any(), nil, nil, out.invoke)
-		restore(req.Header(), out.given)
 		if err == nil {
 			delete(req.Header(), out.sent.Header) // left by an earlier failure; the caller's own is not in lower case
 			return out.resp, nil
@@ -81,19 +78,18 @@ func (clientInterceptor) WrapStreamingHandler(next connect.StreamingHandlerFunc)
 
 // outgoing is one unary call, and all its attempts.
 type outgoing struct {
-	next  connect.UnaryFunc
-	req   connect.AnyRequest
-	given http.Header // the request's, as it came
-	md    metadata.MD // the context's, which is for gRPC calls and not for this one
-	sent  client.Sending
-	resp  connect.AnyResponse
+	next connect.UnaryFunc
+	req  connect.AnyRequest
+	md   metadata.MD // the context's, which is for gRPC calls and not for this one
+	sent client.Sending
+	resp connect.AnyResponse
 }
 
 // invoke is a [grpc.UnaryInvoker].
 func (out *outgoing) invoke(ctx context.Context, _ string, msg, _ any, _ *grpc.ClientConn, opts ...grpc.CallOption) (err error) {
-	h := out.req.Header()
-	restore(h, out.given)
-	if out.sent = client.Send(ctx); out.sent.Key != "" {
+	h := out.req.Header().Clone()
+	out.sent = client.Send(ctx)
+	if out.sent.Key != "" {
 		defer out.sent.Done()
 		h.Del(out.sent.Header)
 		h[out.sent.Header] = []string{out.sent.Key}
@@ -103,7 +99,8 @@ func (out *outgoing) invoke(ctx context.Context, _ string, msg, _ any, _ *grpc.C
 	}
 
 	var trailer http.Header
-	if out.resp, err = out.next(metadata.NewOutgoingContext(ctx, out.md), withMessage(out.req, msg)); err == nil {
+	out.resp, err = out.next(metadata.NewOutgoingContext(ctx, out.md), copyRequest(out.req, msg, h))
+	if err == nil {
 		trailer = out.resp.Trailer()
 	} else if e, ok := errors.AsType[*connect.Error](err); ok {
 		trailer = e.Meta()
@@ -120,18 +117,6 @@ func (out *outgoing) invoke(ctx context.Context, _ string, msg, _ any, _ *grpc.C
 		return wire.Wrapped{Err: err} // which gRPC's code can read
 	}
 	return nil
-}
-
-// withMessage returns req, or a copy of it that has msg and shares its headers.
-func withMessage(req connect.AnyRequest, msg any) connect.AnyRequest {
-	if msg == req.Any() {
-		return req
-	}
-	from := reflect.ValueOf(req).Elem()
-	to := reflect.New(from.Type())
-	to.Elem().Set(from)
-	to.Elem().FieldByName("Msg").Set(reflect.ValueOf(msg))
-	return to.Interface().(connect.AnyRequest)
 }
 
 // fail returns the call's error as Connect's, and leaves a generated key in the request.

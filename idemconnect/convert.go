@@ -8,7 +8,6 @@ import (
 	"connectrpc.com/connect"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/idempotency/idempotency/internal/cow"
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
@@ -28,7 +27,8 @@ func toConnect(err error) *connect.Error {
 // and what another guard has said, both of which a client's response has.
 func appendHeader(md metadata.MD, h http.Header) metadata.MD {
 	for name, values := range h {
-		if name = strings.ToLower(name); len(values) == 0 || isReserved(name) {
+		name = strings.ToLower(name)
+		if len(values) == 0 || isReserved(name) {
 			continue
 		}
 		if md == nil {
@@ -56,21 +56,14 @@ func isReserved(name string) bool {
 	}
 }
 
-// canonical spares each call the cost of spelling the same names again.
-var canonical cow.Map[string, string]
-
 // addMetadata undoes appendHeader.
 func addMetadata(h http.Header, md metadata.MD) {
 	for name, values := range md {
-		spelt, known := canonical.Snapshot()[name]
-		if !known {
-			spelt, _ = canonical.Add(name, http.CanonicalHeaderKey(name), 1024)
-		}
 		for _, value := range values {
 			if strings.HasSuffix(name, "-bin") {
 				value = connect.EncodeBinaryHeader([]byte(value))
 			}
-			h[spelt] = append(h[spelt], value)
+			h.Add(name, value)
 		}
 	}
 }

@@ -12,15 +12,13 @@ package idemconnect
 import (
 	"context"
 	"errors"
-	"maps"
 	"net/http"
 
 	"connectrpc.com/connect"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/metadata"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/adapter"
+	"github.com/idempotency/idempotency/internal/core"
+	"github.com/idempotency/idempotency/internal/policy"
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
@@ -37,7 +35,8 @@ func NewInterceptor(guard *idempotency.Guard) connect.Interceptor {
 	if guard == nil {
 		panic("idemconnect: the guard is nil")
 	}
-	return server{adapter.Open(guard), guard.StreamServerInterceptor()}
+	inner, _ := core.Open(guard)
+	return server{inner}
 }
 
 // WithTLSState wraps a Connect handler, or the mux that it is on, so that
@@ -45,14 +44,11 @@ func NewInterceptor(guard *idempotency.Guard) connect.Interceptor {
 // show it to interceptors.
 func WithTLSState(h http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		h.ServeHTTP(w, r.WithContext(adapter.WithTLS(r.Context(), r.TLS)))
+		h.ServeHTTP(w, r.WithContext(core.WithTLS(r.Context(), r.TLS)))
 	})
 }
 
-type server struct {
-	guard   *adapter.Guard[idempotency.Option]
-	streams grpc.StreamServerInterceptor
-}
+type server struct{ guard *core.Guard }
 
 func (s server) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 	return func(ctx context.Context, req connect.AnyRequest) (connect.AnyResponse, error) {
@@ -61,15 +57,19 @@ func (s server) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 				errors.New("idempotency: NewInterceptor is for handlers; give a client NewRetryInterceptor or NewClientInterceptor"))
 		}
 		method := req.Spec().Procedure
-		c := &call{next: next, req: req, keyHeader: s.guard.KeyHeader, sent: maps.Clone(req.Header())}
-		c.caller.Name, c.server = method, grpc.UnaryServerInfo{Server: c, FullMethod: method}
-		c.info, _ = connect.CallInfoForHandlerContext(ctx)
+		p := s.guard.Policies.For(method, req.Any())
+		c := &call{Protobuf: core.Protobuf{Policy: p, Req: req.Any()}, next: next, req: req, keyHeader: s.guard.KeyHeader}
+		c.callerInfo, _ = connect.CallInfoForHandlerContext(ctx)
 
-		msg, err := s.guard.Serve(c.caller.Context(ctx, c.sent), s.guard.Policies.For(method, req.Any()), req.Any(), &c.server, c.run)
-		if c.keyless {
-			return c.resp, err
+		reply, guarded := s.guard.Serve(ctx, core.Call{Method: method, Policy: p, Transport: c}, wire.HTTPHeaders(req.Header()))
+		switch {
+		case guarded:
+			return c.respond(&reply)
+		case p.Off:
+			return c.runWithoutKey(s.guard.Unguarded(ctx))
+		default:
+			return next(s.guard.Unguarded(ctx), req)
 		}
-		return c.respond(msg, err)
 	}
 }
 
@@ -77,120 +77,91 @@ func (server) WrapStreamingClient(next connect.StreamingClientFunc) connect.Stre
 	return next
 }
 
-// WrapStreamingHandler leaves it to the guard's stream interceptor to refuse a key.
-// That guards no stream whose client may send many messages, so each is shown as one.
+// WrapStreamingHandler refuses a key, since no Connect stream is guarded.
 func (s server) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
 	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
-		caller := &adapter.Caller{Name: conn.Spec().Procedure}
-		info := &grpc.StreamServerInfo{FullMethod: caller.Name, IsClientStream: true, IsServerStream: true}
-		ran := false
-		err := s.streams(nil, stream{ctx: caller.Context(ctx, maps.Clone(conn.RequestHeader()))}, info, func(any, grpc.ServerStream) error {
-			ran = true
-			return next(ctx, conn)
-		})
-		if ran {
-			return err
+		method := conn.Spec().Procedure
+		reply, refused := s.guard.RefuseStream(ctx, method, s.guard.Policies.ForStream(method, nil), wire.HTTPHeaders(conn.RequestHeader()))
+		if !refused {
+			return next(s.guard.Unguarded(ctx), conn)
 		}
-		refusal := toConnect(err)
-		addMetadata(refusal.Meta(), caller.Trailer)
+		_, trailer := reply.Metadata()
+		refusal := toConnect(reply.Err())
+		addMetadata(refusal.Meta(), trailer)
 		return refusal
 	}
 }
 
-// stream has only a context.
-type stream struct {
-	grpc.ServerStream
-	ctx context.Context
-}
-
-func (s stream) Context() context.Context { return s.ctx }
-
-// call is one unary call's way through the guard, as an [adapter.Transport].
+// call is the [core.Transport] of a unary call.
 type call struct {
-	next      connect.UnaryFunc
-	req       connect.AnyRequest
-	sent      http.Header      // the request's, as it came
-	info      connect.CallInfo // nil unless the call came through a connect.Handler
-	keyHeader string
-	caller    adapter.Caller
-	server    grpc.UnaryServerInfo
+	core.Protobuf
+	next       connect.UnaryFunc
+	req        connect.AnyRequest
+	callerInfo connect.CallInfo // nil unless the call came through a connect.Handler
+	keyHeader  string
 
-	keyless, returned bool
-	resp              connect.AnyResponse
-	header, trailer   metadata.MD // once the handler has returned
+	// The handler sets headers and trailers in these maps, not in callerInfo's. So what
+	// earlier interceptors have set is no part of the answer, and what the handler sets is
+	// held back until it is known to be. They are nil for a call that is not guarded.
+	header, trailer http.Header
+	msg             any
 }
 
-// run is the guard's handler.
-func (c *call) run(ctx context.Context, _ any) (_ any, err error) {
-	// The handler may pass its request on to a client.
-	wire.StripHTTP(c.req.Header(), c.keyHeader)
-	defer maps.Copy(c.req.Header(), c.sent)
-	if c.keyless = c.caller.Keyless(ctx); c.keyless {
-		c.resp, err = c.next(ctx, c.req)
-		return nil, err
+// runWithoutKey gives the handler a copy of the request's headers, without the key. The
+// handler may pass its request on to a client, and outer middleware may be reading the
+// original headers.
+func (c *call) runWithoutKey(ctx context.Context) (connect.AnyResponse, error) {
+	req := copyRequest(c.req, c.req.Any(), wire.StripHTTP(c.req.Header(), c.keyHeader))
+	if c.callerInfo != nil {
+		ctx = &callInfoContext{ctx, &callInfo{c.callerInfo, req.Header(), c.header, c.trailer}}
 	}
-
-	if c.info != nil {
-		// What earlier interceptors have set is no part of the answer, and what the
-		// handler sets is held back until it is known to be.
-		header, trailer := c.info.ResponseHeader(), c.info.ResponseTrailer()
-		defer restore(header, take(header))
-		defer restore(trailer, take(trailer))
-	}
-
-	c.resp, err = c.next(ctx, c.req)
-	c.header, c.trailer = c.Recorded()
-	c.returned = true
-	if err != nil {
-		// Connect does not send the metadata of an error that a client has received.
-		if e, ok := errors.AsType[*connect.Error](err); ok && e != nil && !connect.IsWireError(e) {
-			c.trailer = appendHeader(c.trailer, e.Meta())
-		}
-		return nil, err
-	}
-	c.header, c.trailer = appendHeader(c.header, c.resp.Header()), appendHeader(c.trailer, c.resp.Trailer())
-	return c.resp.Any(), nil
+	return c.next(ctx, req)
 }
 
-// take empties h, and returns what it had.
-func take(h http.Header) http.Header {
-	if len(h) == 0 {
-		return nil
-	}
-	defer clear(h)
-	return maps.Clone(h)
-}
-
-func restore(h, taken http.Header) {
-	clear(h)
-	maps.Copy(h, taken)
-}
-
-// Recorded implements [adapter.Transport].
-func (c *call) Recorded() (header, trailer metadata.MD) {
-	if c.returned || c.info == nil {
-		return c.header, c.trailer
-	}
-	return appendHeader(nil, c.info.ResponseHeader()), appendHeader(nil, c.info.ResponseTrailer())
-}
-
-// respond gives the caller what the guard has returned.
-func (c *call) respond(msg any, err error) (connect.AnyResponse, error) {
+// Run implements [core.Transport].
+func (c *call) Run(ctx context.Context) (core.Answer, error) {
+	c.header, c.trailer = http.Header{}, http.Header{}
+	resp, err := c.runWithoutKey(ctx)
+	a := c.answer(core.Body{})
 	if err == nil {
-		resp := &response{msg: msg}
-		if len(c.caller.Header) > 0 {
-			addMetadata(resp.Header(), c.caller.Header)
+		c.msg = resp.Any()
+		return core.Answer{Header: appendHeader(a.Header, resp.Header()), Trailer: appendHeader(a.Trailer, resp.Trailer()), Body: c.Body(c.msg)}, nil
+	}
+	// Connect does not send the metadata of an error that a client has received.
+	if e, ok := errors.AsType[*connect.Error](err); ok && e != nil && !connect.IsWireError(e) {
+		a.Trailer = appendHeader(a.Trailer, e.Meta())
+	}
+	return a, err
+}
+
+// Encode implements [core.Transport].
+func (c *call) Encode(result any) (core.Answer, error) {
+	a, err := c.Protobuf.Encode(result)
+	return c.answer(a.Body), err
+}
+
+func (c *call) answer(body core.Body) core.Answer {
+	return core.Answer{Header: appendHeader(nil, c.header), Trailer: appendHeader(nil, c.trailer), Body: body}
+}
+
+func (c *call) respond(reply *core.Reply) (connect.AnyResponse, error) {
+	header, trailer := reply.Metadata()
+	if reply.Status == nil {
+		resp := &response{msg: c.msg}
+		if !reply.Own {
+			resp.msg = policy.AsGoValue(reply.Message)
 		}
-		addMetadata(resp.Trailer(), c.caller.Trailer)
+		addMetadata(resp.Header(), header)
+		addMetadata(resp.Trailer(), trailer)
 		return resp, nil
 	}
-	e := toConnect(err)
-	header := e.Meta()
-	if c.info != nil {
-		header = c.info.ResponseHeader()
+	e := toConnect(reply.Err())
+	if c.callerInfo != nil {
+		addMetadata(c.callerInfo.ResponseHeader(), header)
+	} else {
+		addMetadata(e.Meta(), header)
 	}
-	addMetadata(header, c.caller.Header)
-	addMetadata(e.Meta(), c.caller.Trailer)
+	addMetadata(e.Meta(), trailer)
 	return nil, e
 }
 

@@ -10,34 +10,29 @@ import (
 	"net/http"
 	"sync/atomic"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
-	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/adapter"
+	"github.com/idempotency/idempotency/internal/core"
+	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/fingerprint"
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
-// exchange is one request's way through the guard, as an [adapter.Opaque].
+// exchange is the [core.Transport] of one request.
 type exchange struct {
 	*config
-	next   http.Handler
-	w      http.ResponseWriter
-	r      *http.Request // a copy of the server's
-	caller adapter.Caller
-	info   grpc.UnaryServerInfo
+	next http.Handler
+	w    http.ResponseWriter
+	r    *http.Request // the server's, which is never changed
 
-	badAge   error
 	body     []byte
 	bodyRead bool
-	unread   bodyReader // r's, for a step's reconciler
 
-	keyless, ran bool
-	recorder     recorder
-	notExecuted  atomic.Bool
+	ran         bool
+	recorder    recorder
+	notExecuted atomic.Bool
 }
 
 type exchangeKey struct{}
@@ -55,52 +50,62 @@ func (x *exchange) serve(r *http.Request) {
 		return
 	}
 
-	var header http.Header
-	header, x.badAge = wire.WithHTTPAge(r.Header)
-	x.caller.Name, x.info = x.name, grpc.UnaryServerInfo{Server: x, FullMethod: x.name}
-	ctx := context.WithValue(x.caller.Context(adapter.WithTLS(r.Context(), r.TLS), header), exchangeKey{}, x)
-	x.r = r.WithContext(ctx)
-
-	result, err := x.guard.Serve(ctx, x.policy, x.r, &x.info, x.run)
-	if !x.keyless {
-		x.respond(result, err)
+	x.r = r
+	ctx := context.WithValue(core.WithTLS(r.Context(), r.TLS), exchangeKey{}, x)
+	reply, guarded := x.guard.Serve(ctx, core.Call{Method: x.name, Policy: x.policy, Transport: x}, wire.HTTPHeaders(r.Header))
+	if guarded {
+		x.respond(&reply)
+		return
 	}
+	r = x.request(x.guard.Unguarded(ctx))
+	defer x.removeUploads(r)
+	if x.policy.Off {
+		r.Header = wire.StripHTTP(r.Header, x.guard.KeyHeader)
+	}
+	x.next.ServeHTTP(x.w, r)
 }
 
-// run is the guard's handler.
-func (x *exchange) run(ctx context.Context, _ any) (any, error) {
+// Run implements [core.Transport].
+func (x *exchange) Run(ctx context.Context) (core.Answer, error) {
 	r := x.request(ctx)
 	defer x.removeUploads(r)
-	if x.keyless = x.caller.Keyless(ctx); !x.keyless || x.policy.Off { // the handler may forward its headers
-		r.Header = wire.StripHTTP(maps.Clone(r.Header), x.guard.KeyHeader)
-	}
-	if x.keyless {
-		x.next.ServeHTTP(x.w, r)
-		return nil, nil
-	}
+	r.Header = wire.StripHTTP(r.Header, x.guard.KeyHeader) // the handler may forward its headers
 
 	x.ran = true
 	x.next.ServeHTTP(x.recorder.open(x.w), r)
-	// A handler often just returns when its context ends, which is no empty or shorter answer.
+	// A handler often just returns when its context ends. What it has written by then is no answer.
 	cutShort := ctx.Err() != nil && (x.recorder.code == 0 || x.recorder.flushed)
 	code, body := x.recorder.finish()
+	answer := core.Answer{Header: x.recorder.header, Trailer: x.recorder.trailer, Body: core.Body{Type: typeOf(code), Bytes: body}}
 	switch {
 	case x.notExecuted.Load():
-		return nil, idempotency.NotExecuted(x.failure(code, body))
+		return answer, core.NotExecuted(x.failure(code, body))
 	case code >= http.StatusBadRequest:
-		return nil, x.failure(code, body)
+		return answer, x.failure(code, body)
 	case cutShort:
-		return nil, ctx.Err()
+		return answer, ctx.Err()
 	default:
-		return adapter.Result{Type: typeOf(code), Bytes: body}, nil
+		return answer, nil
 	}
 }
 
-// request returns a copy of the request, with a body of its own if that has been read.
+// Request implements [core.Transport].
+func (x *exchange) Request(ctx context.Context, use func(context.Context, any)) error {
+	if err := x.readBody(); err != nil {
+		return err
+	}
+	r := x.request(ctx)
+	defer x.removeUploads(r)
+	use(ctx, r)
+	return nil
+}
+
+// request returns a copy of the request. If the body has been read, the copy has its own.
 func (x *exchange) request(ctx context.Context) *http.Request {
 	r := x.r.WithContext(ctx)
 	if x.bodyRead {
-		r.Body, _ = x.openBody()
+		r.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(x.body)), nil }
+		r.Body, _ = r.GetBody()
 	}
 	return r
 }
@@ -110,16 +115,6 @@ func (x *exchange) removeUploads(r *http.Request) {
 	if r.MultipartForm != nil && r.MultipartForm != x.r.MultipartForm {
 		_ = r.MultipartForm.RemoveAll()
 	}
-}
-
-type bodyReader struct{ bytes.Reader }
-
-func (*bodyReader) Close() error { return nil }
-
-func (x *exchange) openBody() (io.ReadCloser, error) {
-	body := new(bodyReader)
-	body.Reset(x.body)
-	return body, nil
 }
 
 // maxReserved is the most memory that a request gets on the word of its Content-Length.
@@ -149,37 +144,59 @@ func (x *exchange) readBody() error {
 	if buf.Len() == 0 && (r.ContentLength > 0 || len(r.PostForm) > 0 || r.MultipartForm != nil) {
 		return status.Error(codes.Internal, "idempotency: something has read the request's body before the middleware, and has not put it back")
 	}
-	x.body, x.bodyRead, r.GetBody = buf.Bytes(), true, x.openBody
-	x.unread.Reset(x.body)
-	r.Body = &x.unread
+	x.body, x.bodyRead = buf.Bytes(), true
 	return nil
 }
 
-// Fingerprint implements [adapter.Opaque].
-func (x *exchange) Fingerprint() (fingerprint.Digest, error) {
-	if x.badAge != nil {
-		return fingerprint.Digest{}, wire.Unusable(x.badAge.Error()).Err()
-	}
+// Fingerprint implements [core.Transport].
+func (x *exchange) Fingerprint() (fingerprint.Sum, error) {
 	// The body is read even if it is not compared, so that the handler has all of
 	// it when its caller leaves.
 	if err := x.readBody(); err != nil {
-		return fingerprint.Digest{}, err
+		return fingerprint.Sum{}, err
 	}
-	return digestOf(x.r, x.body, x.policy.NoFingerprint), nil
+	digest := digestOf(x.r, x.body, x.policy.NoFingerprint)
+	return fingerprint.Sum{Sorted: digest, GoOrder: digest}, nil
 }
 
-// Recorded implements [adapter.Transport].
-func (x *exchange) Recorded() (header, trailer metadata.MD) { return x.recorder.recorded() }
-
-// Encode implements [adapter.Opaque].
-func (x *exchange) Encode(result any) (adapter.Result, error) {
-	switch resp := result.(type) {
-	case Response:
-		return resp.encode()
-	case *Response:
-		if resp != nil {
-			return resp.encode()
-		}
+// Encode implements [core.Transport].
+func (x *exchange) Encode(result any) (core.Answer, error) {
+	resp, ok := result.(Response)
+	if pointer, isPointer := result.(*Response); isPointer && pointer != nil {
+		resp, ok = *pointer, true
 	}
-	return adapter.Result{}, fmt.Errorf("the result must be an idemhttp.Response that is not nil, and is a %T", result)
+	if !ok {
+		return core.Answer{}, fmt.Errorf("the result must be an idemhttp.Response that is not nil, and is a %T", result)
+	}
+	body, err := resp.body()
+	return core.Answer{Header: overridden(x.recorder.headerSoFar(), resp.Header), Body: body}, err
+}
+
+// Decode implements [core.Transport]. An operator's answer is JSON: that of a [Response],
+// or else the body itself.
+func (x *exchange) Decode(a *core.Answer) error {
+	if a.Stream {
+		return core.ErrStream
+	}
+	if _, ok := codeOf(a.Type); ok || a.Status != nil {
+		return nil
+	}
+	if a.Type != core.JSONType {
+		return wire.Status(engine.ResultLost, "the answer is not an HTTP response").Err()
+	}
+	resp, err := operatorsResponse(a.Bytes)
+	if err == nil {
+		a.Body, err = resp.body()
+	}
+	if err != nil {
+		return wire.Status(engine.ResultLost, err.Error()).Err()
+	}
+	a.Header = overridden(a.Header, resp.Header)
+	return nil
+}
+
+func overridden(recorded metadata.MD, by http.Header) metadata.MD {
+	md := metadata.Join(recorded)
+	maps.Copy(md, by.Clone())
+	return md
 }

@@ -66,7 +66,8 @@ func appendTexts(b []byte, texts ...string) []byte {
 // well-formed multipart form.
 func appendBody(b []byte, contentType string, body []byte) []byte {
 	mediaType, _, _ := strings.Cut(contentType, ";")
-	switch mediaType = strings.ToLower(strings.TrimSpace(mediaType)); {
+	mediaType = strings.ToLower(strings.TrimSpace(mediaType))
+	switch {
 	case mediaType == "application/json" || strings.HasSuffix(mediaType, "+json"):
 		if b, ok := appendJSON(appendTexts(b, "json", contentType), body); ok {
 			return b

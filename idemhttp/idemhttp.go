@@ -10,7 +10,6 @@
 package idemhttp
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,7 +20,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/adapter"
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/policy"
 	"github.com/idempotency/idempotency/internal/wire"
 )
@@ -107,7 +106,7 @@ type config struct {
 	maxBody int64
 	options []idempotency.Option
 
-	guard  *adapter.Guard[idempotency.Option]
+	guard  *core.Guard
 	policy *policy.Policy
 }
 
@@ -130,43 +129,18 @@ func newConfig(guard *idempotency.Guard, opts []Option) (*config, error) {
 		return nil, fmt.Errorf(`WithOperation: %.300q is not of the form "/orders/create"`, c.name)
 	}
 
-	var err error
-	c.guard = adapter.Open(guard)
-	sample := new(http.Request)
-	c.policy, err = c.guard.WithOptions(c.guard.Policies.Resolve(c.name, sample), c.options, sample)
-	if err = cmp.Or(err, c.misfit()); err != nil {
+	inner, policyOptions := core.Open(guard)
+	own, err := policyOptions(c.options)
+	if err != nil {
 		return nil, err
 	}
-	c.policy.KeyFunc, c.policy.Reconciler = withBody(c.policy.KeyFunc), withBody(c.policy.Reconciler)
-	return c, nil
-}
-
-// misfit finds options that only a protobuf request can heed. Passing over them
-// would leave requests without a key.
-func (c *config) misfit() error {
-	own, _ := c.guard.WithOptions(new(policy.Policy), c.options, new(http.Request))
-	if own != nil && own.NamesFields() {
-		return errors.New("WithPolicy: WithKeyField and WithIgnoredFields need a protobuf request; use WithKeyFunc or WithoutFingerprint")
+	// To pass over these options would leave requests without a key.
+	if new(policy.Policy).With(own, nil).NamesFields() {
+		return nil, errors.New("WithPolicy: WithKeyField and WithIgnoredFields need a protobuf request; use WithKeyFunc or WithoutFingerprint")
 	}
-	return nil
-}
-
-// withBody returns f, giving it a request whose body is unread each time.
-func withBody[T any](f *policy.RequestFunc[T]) *policy.RequestFunc[T] {
-	if f == nil {
-		return nil
-	}
-	wrapped := *f
-	wrapped.Call = func(ctx context.Context, _ any) (none T, _ error) {
-		x := exchangeOf(ctx)
-		if err := x.readBody(); err != nil {
-			return none, err
-		}
-		r := x.request(ctx)
-		defer x.removeUploads(r)
-		return f.Call(ctx, r)
-	}
-	return &wrapped
+	sample := new(http.Request)
+	c.guard, c.policy = inner, inner.Policies.Resolve(c.name, sample).With(own, sample)
+	return c, c.policy.Err
 }
 
 var errTwoGuards = status.New(codes.Internal, "idempotency: the request has passed through two guards; install the middleware once on each route")

@@ -103,7 +103,8 @@ func stringLen(text []byte) int {
 			return 0
 		}
 		backslashes := quote - len(bytes.TrimRight(text[n:n+quote], `\`))
-		if n += quote + 1; backslashes%2 == 0 {
+		n += quote + 1
+		if backslashes%2 == 0 {
 			return n
 		}
 	}

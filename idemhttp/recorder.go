@@ -143,11 +143,11 @@ func (rec *recorder) finish() (code int, body []byte) {
 	return rec.code, rec.body.Bytes()
 }
 
-func (rec *recorder) recorded() (header, trailer metadata.MD) {
+func (rec *recorder) headerSoFar() metadata.MD {
 	if rec.code == 0 {
-		return rec.changes(), nil
+		return rec.changes()
 	}
-	return rec.header, rec.trailer
+	return rec.header
 }
 
 // apply makes recorded changes to the real writer's headers.

@@ -7,15 +7,13 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-	"sync"
 
 	spb "google.golang.org/genproto/googleapis/rpc/status"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/anypb"
 
-	"github.com/idempotency/idempotency/internal/adapter"
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/wire"
 )
@@ -30,12 +28,22 @@ type Response struct {
 	Body   []byte      `json:"http_body,omitempty"`
 }
 
-func (r Response) encode() (adapter.Result, error) {
+func (r Response) body() (core.Body, error) {
 	code := cmp.Or(r.Status, http.StatusOK)
 	if code < http.StatusOK || code >= http.StatusInternalServerError {
-		return adapter.Result{}, fmt.Errorf("the status of an answer is from 200 to 499, and this one is %d", code)
+		return core.Body{}, fmt.Errorf("the status of an answer is from 200 to 499, and this one is %d", code)
 	}
-	return adapter.Result{Type: typeOf(code), Bytes: r.Body, Header: metadata.MD(r.Header)}, nil
+	return core.Body{Type: typeOf(code), Bytes: r.Body}, nil
+}
+
+// operatorsResponse reads the JSON that a key was settled with.
+func operatorsResponse(text []byte) (resp Response, _ error) {
+	var members map[string]json.RawMessage
+	if json.Unmarshal(text, &members) != nil || members["http_status"] == nil {
+		return Response{Header: http.Header{"Content-Type": {core.JSONType}}, Body: text}, nil
+	}
+	err := json.Unmarshal(text, &resp)
+	return resp, err
 }
 
 // A response is stored as its body, under a type name that has its status, such as
@@ -43,20 +51,12 @@ func (r Response) encode() (adapter.Result, error) {
 // its first detail. Every later release must read both.
 const typePrefix = "http.Status"
 
-var typeNames = sync.OnceValue(func() (names *[1000]string) {
-	names = new([1000]string)
-	for code := range names {
-		names[code] = typePrefix + strconv.Itoa(code)
-	}
-	return names
-})
-
-func typeOf(code int) string { return typeNames()[code] }
+func typeOf(code int) string { return typePrefix + strconv.Itoa(code) }
 
 func codeOf(typeName string) (code int, ok bool) {
 	digits, ok := strings.CutPrefix(typeName, typePrefix)
 	code, err := strconv.Atoi(digits)
-	return code, ok && err == nil && code >= http.StatusOK && code < len(typeNames())
+	return code, ok && err == nil && code >= http.StatusOK && code <= 999
 }
 
 func withHTTPStatus(c codes.Code, code int, message string, body []byte) error {
@@ -100,67 +100,38 @@ func isGuards(name string) bool {
 	return strings.EqualFold(name, replayedHeader) || strings.EqualFold(name, finalHeader) || name == wire.PushbackTrailer
 }
 
-// respond gives the caller what the guard has returned.
-func (x *exchange) respond(result any, err error) {
-	h, final := x.w.Header(), x.caller.Trailer[wire.FinalTrailer] != nil
-	apply(h, x.caller.Header, x.caller.Trailer)
-	if x.caller.Header[wire.ReplayedHeader] != nil {
+// respond sends the guard's reply.
+func (x *exchange) respond(reply *core.Reply) {
+	h := x.w.Header()
+	apply(h, reply.Header, reply.Trailer)
+	code, body, fromHandler := httpStatusIn(reply.Status)
+	switch {
+	case reply.Status == nil:
+		code, _ = codeOf(reply.Type)
+		body = reply.Bytes
+	case wire.ReasonOf(reply.Status) != "":
+		code, body = problem(h, reply.Status)
+	case reply.Own && !reply.Final: // nothing happened
+		code, body = x.recorder.code, x.recorder.body.Bytes()
+	case !fromHandler || !reply.Final:
+		code, body = problem(h, reply.Status)
+	}
+	if reply.Replayed {
 		h[replayedHeader] = []string{"true"}
 	}
-
-	var code int
-	var body []byte
-	switch st := status.Convert(err); {
-	case err == nil:
-		code, body = decode(h, result.(adapter.Result))
-	case wire.ReasonOf(st) != "":
-		code, body = problem(h, st)
-	case x.ran && !final: // the key is released
-		code, body = x.recorder.code, x.recorder.body.Bytes()
-	default:
-		var own bool
-		if code, body, own = httpStatusIn(st); !own || !final {
-			code, body = problem(h, st)
-		}
-	}
-	if final {
-		h[finalHeader] = []string{typeOf(code)[len(typePrefix):]}
+	if reply.Final {
+		h[finalHeader] = []string{strconv.Itoa(code)}
 	}
 	x.w.WriteHeader(code)
 	_, _ = x.w.Write(body) // the caller may have left
-}
-
-// decode reads a stored response. An operator's is JSON: that of a [Response], or
-// else the body itself.
-func decode(h http.Header, result adapter.Result) (code int, body []byte) {
-	if code, ok := codeOf(result.Type); ok {
-		return code, result.Bytes
-	}
-	if result.Type != "application/json" {
-		return problem(h, wire.Status(engine.ResultLost, "the answer is not an HTTP response"))
-	}
-	var members map[string]json.RawMessage
-	if json.Unmarshal(result.Bytes, &members) != nil || members["http_status"] == nil {
-		h.Set("Content-Type", result.Type)
-		return http.StatusOK, result.Bytes
-	}
-	var resp Response
-	err := json.Unmarshal(result.Bytes, &resp)
-	if err == nil {
-		result, err = resp.encode()
-	}
-	if err != nil {
-		return problem(h, wire.Status(engine.ResultLost, err.Error()))
-	}
-	apply(h, result.Header, nil)
-	return decode(h, result)
 }
 
 // problem sets the headers of an error in the form of RFC 9457, and returns the rest.
 func problem(h http.Header, st *status.Status) (code int, body []byte) {
 	code, _, ok := httpStatusIn(st)
 	if refusal, retryAfter, refused := wire.HTTPRefusal(st); !ok && refused {
-		if code = refusal; retryAfter != "" {
+		code = refusal
+		if retryAfter != "" {
 			h.Set("Retry-After", retryAfter)
 		}
 	} else if !ok {

@@ -28,10 +28,14 @@ func TestMeasuringAllocatesNothing(t *testing.T) {
 
 func TestCountingAKeylessCallAllocatesNothing(t *testing.T) {
 	intercept, req := newRig(t, memstore.New()).guard.UnaryServerInterceptor(), &testpb.Request{}
+	unmeasured, err := idempotency.New(memstore.New(), idempotency.SharedScope)
+	check(t, err)
+	bare := unmeasured.UnaryServerInterceptor()
 	for _, method := range []string{charge, "/not.Linked/Method", "no label of its own"} {
 		ctx, info := t.Context(), &grpc.UnaryServerInfo{FullMethod: method}
-		if n := testing.AllocsPerRun(100, func() { _, _ = intercept(ctx, req, info, succeed) }); n > 0 {
-			t.Errorf("a call to %s makes %v allocations", method, n)
+		with := testing.AllocsPerRun(100, func() { _, _ = intercept(ctx, req, info, succeed) })
+		if without := testing.AllocsPerRun(100, func() { _, _ = bare(ctx, req, info, succeed) }); with > without {
+			t.Errorf("a call to %s makes %v allocations, and %v when it is not counted", method, with, without)
 		}
 	}
 }

@@ -18,7 +18,8 @@ var errNoCaller = status.Error(codes.Unauthenticated, `send the header "authoriz
 // only for a demo. A real service checks the token and keeps its subject.
 func authenticate(ctx context.Context) (context.Context, error) {
 	name, err := auth.AuthFromMD(ctx, "bearer")
-	if name = strings.TrimSpace(name); err != nil || name == "" || !utf8.ValidString(name) {
+	name = strings.TrimSpace(name)
+	if err != nil || name == "" || !utf8.ValidString(name) {
 		return nil, errNoCaller
 	}
 	return context.WithValue(ctx, callerKey{}, name), nil

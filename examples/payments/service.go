@@ -85,7 +85,8 @@ func notificationKey(_ context.Context, req *pb.SendNotificationRequest) (string
 
 func (s *service) record(ctx context.Context, e entry, answer proto.Message, events ...event) error {
 	var err error
-	if e.Caller, err = callerName(ctx); err != nil {
+	e.Caller, err = callerName(ctx)
+	if err != nil {
 		return idempotency.NotExecuted(err)
 	}
 	return unavailable(ctx, "the ledger", s.ledger.add(ctx, e, answer, events...))

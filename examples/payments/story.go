@@ -195,7 +195,8 @@ func (s *story) checkout(ctx context.Context) error {
 
 // hold keeps the id that every copy of one operation was given.
 func (s *story) hold(ids ...string) error {
-	if ids = slices.Compact(ids); len(ids) != 1 {
+	ids = slices.Compact(ids)
+	if len(ids) != 1 {
 		return fmt.Errorf("copies of one call got different answers: %v", ids)
 	}
 	s.held = append(s.held, ids[0])

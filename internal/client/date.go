@@ -67,7 +67,8 @@ func (c *clock) sent(at time.Time) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.sends++; c.first.IsZero() {
+	c.sends++
+	if c.first.IsZero() {
 		c.first = at
 	}
 }

@@ -96,7 +96,8 @@ func (out *outgoing) derive(k *chosen, p *policy.Policy, md metadata.MD) (bool, 
 		return false, nil
 	}
 
-	if k.key, k.clock = datedKey(ticket.Seed, ticket.FirstSent), new(clock); ticket.Again {
+	k.key, k.clock = datedKey(ticket.Seed, ticket.FirstSent), new(clock)
+	if ticket.Again {
 		k.clock.first = ticket.FirstSent
 	}
 	var trailer metadata.MD
@@ -169,9 +170,9 @@ func (out *outgoing) end(err error) error {
 // chosen is a call's key, as later interceptors of this package find it in the
 // context.
 //
-// It also poses as per-call credentials, the one thing that gRPC consults after
+// It is also the call's per-call credentials. Those are the one thing that gRPC reads after
 // the last interceptor, and again for each of its built-in retries. So the key
-// outlives an interceptor that replaces the metadata, and its age is always fresh.
+// survives an interceptor that replaces the metadata, and its age is always fresh.
 type chosen struct {
 	method, header, key string
 	clock               *clock
@@ -184,7 +185,8 @@ func (k *chosen) RequireTransportSecurity() bool {
 
 func (k *chosen) GetRequestMetadata(ctx context.Context, uri ...string) (md map[string]string, err error) {
 	if k.credentials != nil {
-		if md, err = k.credentials.GetRequestMetadata(ctx, uri...); err != nil {
+		md, err = k.credentials.GetRequestMetadata(ctx, uri...)
+		if err != nil {
 			return nil, err
 		}
 	}

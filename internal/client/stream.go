@@ -88,7 +88,8 @@ func (s *stream) end(err error) error {
 
 // SendMsg implements [grpc.ClientStream].
 func (s *stream) SendMsg(req any) error {
-	if req = s.open(req); s.err != nil {
+	req = s.open(req)
+	if s.err != nil {
 		return s.err
 	}
 	// After io.EOF, RecvMsg has the status.
@@ -101,7 +102,8 @@ func (s *stream) SendMsg(req any) error {
 
 // CloseSend implements [grpc.ClientStream].
 func (s *stream) CloseSend() error {
-	if s.open(nil); s.err != nil {
+	s.open(nil)
+	if s.err != nil {
 		return s.err
 	}
 	return s.inner.CloseSend()

@@ -20,7 +20,7 @@ type admission struct {
 	running atomic.Int64 // handlers
 	// abandoned counts, for each method, the handlers whose callers have left. They
 	// no longer end with their deadlines, so a stall would pile them up.
-	abandoned budget
+	abandoned quota
 	// handlers ends when every handler's context is to end.
 	handlers       context.Context
 	cancelHandlers context.CancelCauseFunc
@@ -40,8 +40,8 @@ func abandonedAccount(i Identity, p *Policy) account {
 	return account{i.Method, i.Scope, int64(p.MaxAbandoned), 2 * int64(p.MaxAbandoned)}
 }
 
-// room returns why a call that has entered may not claim its key, or nil.
-func (ad *admission) room(i Identity, p *Policy) error {
+// checkCapacity returns why a call that has entered may not claim its key, or nil.
+func (ad *admission) checkCapacity(i Identity, p *Policy) error {
 	switch {
 	case ad.closed.Load():
 		return errClosed
@@ -73,7 +73,8 @@ func (ad *admission) hold() {
 func (ad *admission) leave() {
 	ad.mu.Lock()
 	defer ad.mu.Unlock()
-	if ad.work--; ad.work == 0 && ad.idle != nil {
+	ad.work--
+	if ad.work == 0 && ad.idle != nil {
 		close(ad.idle)
 		ad.idle = nil
 	}
@@ -83,7 +84,8 @@ func (ad *admission) leave() {
 func (ad *admission) close(ctx context.Context) bool {
 	for {
 		ad.mu.Lock()
-		if ad.closed.Store(true); ad.work > 0 && ad.idle == nil {
+		ad.closed.Store(true)
+		if ad.work > 0 && ad.idle == nil {
 			ad.idle = make(chan struct{})
 		}
 		idle := ad.idle

@@ -3,7 +3,6 @@ package engine
 import (
 	"context"
 	"errors"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -23,15 +22,10 @@ type Attempt struct {
 	// The rest is zero for a reconciler.
 	lease  *lease
 	engine *Engine
-	events reporter
-	caller context.Context
 
 	cancel       context.CancelCauseFunc
-	stopDeadline context.CancelFunc
+	stopWatching func() // for the deadline, the caller and the shutdown
 	phase        atomic.Int32
-
-	mu                       sync.Mutex
-	stopCaller, stopShutdown func() bool // nil until it is watched
 
 	steps      atomic.Pointer[steps]      // of the call; made by its first step
 	downstream atomic.Pointer[downstream] // made by its first call
@@ -60,55 +54,53 @@ func (a *Attempt) Value(key any) any {
 	return a.Context.Value(key)
 }
 
+// Sum returns the fingerprint that the attempt's record has. It is zero for a reconciler.
+func (a *Attempt) Sum() Sum {
+	if a.lease == nil {
+		return Sum{}
+	}
+	return a.lease.claim.sum
+}
+
 // Commit saves an answer in the handler's own transaction.
 func (a *Attempt) Commit(ctx context.Context, tx store.Tx, answer Answer) error {
 	if a.lease == nil {
 		return errors.New("a reconciler gives its answer as a Verdict")
 	}
-	return a.lease.commit(ctx, tx, a.engine.saver.seal(&a.events, a.lease, answer))
+	return a.lease.commit(ctx, tx, a.engine.saver.seal(a.lease, answer))
 }
 
-// start makes a handler's context, which ends a grace period after the caller's,
+// newAttempt makes a handler's context. That ends a grace period after the caller's,
 // when the claim may have been taken over, or late in a shutdown.
-func (a *Attempt) start() {
-	p, ctx := a.lease.policy, context.WithoutCancel(a.caller)
-	if deadline, ok := a.caller.Deadline(); ok {
-		ctx, a.stopDeadline = context.WithDeadline(ctx, deadline.Add(p.Grace))
+func (c *call) newAttempt(l *lease) *Attempt {
+	a := &Attempt{Claim: l.claim.public(c.id), Work: c.Work, lease: l, engine: c.engine}
+	a.steps.Store(c.steps)
+	caller, grace, shutdown := c.ctx, c.Policy.Grace, c.engine.admission.handlers
+
+	ctx, stopDeadline := context.WithoutCancel(caller), func() {}
+	if deadline, ok := caller.Deadline(); ok {
+		ctx, stopDeadline = context.WithDeadline(ctx, deadline.Add(grace))
 	}
 	a.Context, a.cancel = context.WithCancelCause(ctx)
-	if a.countRunning(1); a.engine.admission.handlers.Err() != nil {
-		a.cancel(errShutdown) // now, since a watch would do so only once the handler has begun
+	a.countRunning(1)
+	if shutdown.Err() != nil {
+		a.cancel(errShutdown) // AfterFunc might do so only once the handler has begun
 	}
-	// The wait must be nothing beside the times that it puts off.
-	if min(p.Lease, p.Grace) < 250*watchWait || !a.engine.unwatched.join(a) {
-		a.watch()
-	}
-}
-
-func watchAll(attempts []*Attempt) {
-	for _, a := range attempts {
-		a.watch()
-	}
-}
-
-// watch renews the claim, and follows the caller and the engine, for as long as each matters.
-func (a *Attempt) watch() {
-	a.lease.keepAlive(a.cancel)
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.phase.Load() != ended {
-		a.stopCaller = context.AfterFunc(a.caller, func() { a.outlive(a.caller.Err(), a.lease.policy.Grace) })
-		a.stopShutdown = context.AfterFunc(a.engine.admission.handlers, func() { a.cancel(errShutdown) })
-	}
+	stopCaller := context.AfterFunc(caller, func() { a.outlive(caller.Err(), grace) })
+	stopShutdown := context.AfterFunc(shutdown, func() { a.cancel(errShutdown) })
+	a.stopWatching = func() { stopDeadline(); stopCaller(); stopShutdown() }
+	l.keepAlive(a.cancel)
+	return a
 }
 
 // outlive runs once the caller has left.
 func (a *Attempt) outlive(why error, grace time.Duration) {
-	if a.countAbandoned(1); !a.phase.CompareAndSwap(attended, abandoned) {
+	a.countAbandoned(1)
+	if !a.phase.CompareAndSwap(attended, abandoned) {
 		a.countAbandoned(-1)
 		return
 	}
-	// A caller's deadline has been moved already.
+	// If the caller's deadline has passed, the handler's own is a grace period later.
 	if !errors.Is(why, context.DeadlineExceeded) && wait.Sleep(a, grace) == nil {
 		a.cancel(errGraceOver)
 	}
@@ -137,15 +129,7 @@ func (a *Attempt) end() (cancelled bool) {
 	}
 	cancelled = wait.Err(a) != nil || a.engine.admission.handlers.Err() != nil
 	a.cancel(nil)
-	if a.stopDeadline != nil {
-		a.stopDeadline()
-	}
+	a.stopWatching()
 	a.countRunning(-1)
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.stopCaller != nil {
-		a.stopCaller()
-		a.stopShutdown()
-	}
 	return cancelled
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/idempotency/idempotency/internal/wait"
@@ -15,20 +14,25 @@ import (
 // call is one request's way through the engine. Only its own goroutine uses it.
 type call struct {
 	*Request
-	engine   *Engine
-	ctx      context.Context // the caller's
-	storeCtx context.Context // the same, listening to the store
-	id       store.ID
-	events   reporter
-	flight   flight
-	waiter   waiter
-	seen     look
-	// lease is set from just before a claim is sent until the saver has it.
+	engine *Engine
+	ctx    context.Context // the caller's
+	id     store.ID
+	events *reporter
+	store  storeClient
+	flight flight
+	waiter waiter
+	seen   snapshot
+	// lease is set from just before a claim is sent until the handler or the saver has it.
 	lease *lease
 
+	// The last stored fingerprint that the request was compared with. A comparison can be
+	// slow, and each poll meets the same one.
+	comparedWith Sum
+	mismatch     bool
+
 	// These are nil unless the call is a step.
-	steps   *steps
-	history func() history
+	steps       *steps
+	stepHistory func() history
 }
 
 // history is what is known of a key's past apart from its record.
@@ -41,46 +45,36 @@ type history struct {
 	vouchedSince time.Time
 	// expires, if not zero, is when the key's answer must go.
 	expires time.Time
-	err     error // the key may not be run
+	err     error // why the key may not be run
 }
-
-// spareCalls keeps calls off both the heap and the stack.
-var spareCalls = sync.Pool{New: func() any { return new(call) }}
 
 func newCall(ctx context.Context, e *Engine, req *Request, id store.ID) *call {
-	c := spareCalls.Get().(*call)
-	c.Request, c.engine, c.ctx, c.storeCtx, c.id = req, e, ctx, ctx, id
-	c.events = reporter{ctx, e.report, req.Identity, req.Arrived}
-	c.waiter = waiter{all: &e.waiters, events: &c.events, from: req.Arrived, limit: req.Policy.Wait}
-	return c
-}
-
-// end is the last use of c. Only followers may have kept a pointer into it.
-func (c *call) end() {
-	if c.waiter.end(); c.flight.result == nil {
-		*c = call{}
-		spareCalls.Put(c)
+	st := e.storeFor(ctx, req.Identity, req.Arrived)
+	return &call{
+		Request: req, engine: e, ctx: ctx, id: id, events: st.events, store: st,
+		waiter: waiter{all: &e.waiters, events: st.events, from: req.Arrived, limit: req.Policy.Wait},
 	}
 }
 
-// loop looks, asks the rules and acts, until the call has its result.
+// loop asks the rules what to do about the key as it was last seen, and does that,
+// until the call has its result.
 func (c *call) loop() Result {
-	// A key counts as free until the store says otherwise, so the first claim is
-	// also the first look. A retry that outruns a save must not find it unknown.
-	c.read(c.engine.saver.pendingAnswer(c.id), nil)
+	// A key counts as free until the store says otherwise, so the first claim is also the
+	// first read. But a retry that arrives before its answer is saved gets that answer.
+	c.observe(c.engine.saver.unsavedAnswer(c.id), nil)
 	for seen := &c.seen; ; {
-		switch next, reason := decide(seen.state, c.Policy.Recovery, c.Policy.mayFollow(seen.claim.number), seen.finding); next {
+		switch next, reason := decide(seen.state, c.Policy.Recovery, c.Policy.mayRerun(seen.claim.number), seen.finding); next {
 		case acquire:
 			c.acquire()
 		case await:
 			if !c.pause() {
 				return refused(InProgress, nil)
 			}
-			c.lookAgain()
+			c.reread()
 		case ask:
-			c.ask()
-		case adopt:
-			c.adopt()
+			c.askReconciler()
+		case saveVerdict:
+			c.saveVerdict()
 		case run:
 			return c.run()
 		case replay, refuse:
@@ -94,8 +88,12 @@ func (c *call) loop() Result {
 func (c *call) leadOrFollow() (res Result) {
 	fs, key := &c.engine.flights, flightKey{c.id, c.Sum[0]}
 	for leader := fs.join(key, &c.flight); leader != &c.flight; leader = fs.join(key, &c.flight) {
-		if c.follow(leader, &res) {
+		res, ended := fs.follow(c.ctx, leader, &c.waiter, c.store.timeout)
+		if !ended || res.Reason != "" {
 			return res
+		}
+		if res.record != nil {
+			return c.replay(res.record)
 		}
 	}
 	var shared *Result
@@ -104,25 +102,12 @@ func (c *call) leadOrFollow() (res Result) {
 		return refused(StoreUnavailable, errClosed)
 	}
 	res = c.lead()
-	// What comes of this caller's own hurry, or its own run, is not its followers' lot.
-	hurried := res.Reason == InProgress || res.Reason == StoreUnavailable && wait.Err(c.ctx) != nil
-	if res.record != nil || !hurried && res.Ending == NotRun {
+	// Do not share a result that came from this caller's deadline or its own failed run.
+	outOfTime := res.Reason == InProgress || res.Reason == StoreUnavailable && wait.Err(c.ctx) != nil
+	if res.record != nil || !outOfTime && res.Ending == NotRun {
 		shared = &res
 	}
 	return res
-}
-
-// follow waits for a duplicate, and reports whether that has given res.
-func (c *call) follow(leader *flight, res *Result) bool {
-	var ended bool
-	switch *res, ended = c.engine.flights.follow(c.ctx, leader, &c.waiter, c.engine.store.limit); {
-	case !ended, res.Reason != "":
-	case res.record != nil:
-		*res = c.replay(res.record)
-	default:
-		return false
-	}
-	return true
 }
 
 // lead runs the loop for a call that admission has counted.
@@ -130,34 +115,41 @@ func (c *call) lead() Result {
 	defer c.engine.admission.leave()
 	defer func() {
 		if c.lease != nil && !c.lease.unclaimed { // a panic or a Goexit came before the handler
-			c.giveBack()
+			c.releaseUnused(errors.New("the call ended before its handler"))
 		}
 	}()
 	res := c.loop()
 	if errors.Is(res.Err, context.Canceled) && wait.Err(c.ctx) != nil {
-		res.Err = nil // a caller that hangs up is nobody's failure
+		res.Err = nil // a caller that hangs up is not a failure to log
 	}
 	return res
 }
 
-// read takes in what the outcome of a store call means for this request.
-func (c *call) read(rec store.Record, err error) {
-	c.events.sendNotices(rec.Notices)
-	if c.seen.read(c.engine.keys, c.id, rec, err); !c.Work.Matches(c.seen.sum) {
-		c.seen = look{state: reused}
+// observe sets c.seen to what the result of a store call means for this request.
+func (c *call) observe(rec store.Record, err error) {
+	c.seen = newSnapshot(c.engine.keys, c.id, rec, err)
+	if c.seen.sum == (Sum{}) {
+		return
+	}
+	if c.seen.sum != c.comparedWith {
+		c.comparedWith, c.mismatch = c.seen.sum, !c.Work.Matches(c.seen.sum)
+	}
+	if c.mismatch {
+		c.seen = snapshot{state: reused}
 	}
 }
 
-// lookAgain reads the key, and keeps a finding if nothing has changed.
-func (c *call) lookAgain() {
+// reread reads the key again, and keeps a reconciler's finding if nothing has changed.
+func (c *call) reread() {
 	state, version, finding := c.seen.state, c.seen.record.Version, c.seen.finding
-	if c.read(c.engine.store.get(c.storeCtx, c.id)); c.seen.state == state && c.seen.record.Version == version {
+	c.observe(c.store.get(c.ctx, c.id))
+	if c.seen.state == state && c.seen.record.Version == version {
 		c.seen.finding = finding
 	}
 }
 
 func (c *call) replay(record []byte) Result {
-	c.read(store.Record{State: store.Done, Data: record}, nil)
+	c.observe(store.Record{State: store.Done, Data: record}, nil)
 	_, reason := decide(c.seen.state, c.Policy.Recovery, false, notAsked)
 	return c.result(reason)
 }
@@ -166,12 +158,13 @@ func (c *call) replay(record []byte) Result {
 func (c *call) result(reason Reason) Result {
 	seen := &c.seen
 	if reason == "" {
-		return Result{Tell: TellStored, Answer: seen.answer, record: seen.record.Data}
+		return Result{Reply: ReplyStored, Answer: seen.answer, record: seen.record.Data}
 	}
 	res := refused(reason, seen.err)
 	if reason == OutcomeUnknown {
-		// A reconciler that failed may yet tell.
-		res.Cause, res.NeedsOperator = cmp.Or(seen.claim.cause, CauseForgotten), seen.finding != CannotTell || seen.err == nil
+		// A reconciler that has failed may succeed on the next retry.
+		reconcilerFailed := seen.finding == CannotTell && seen.err != nil
+		res.Cause, res.NeedsOperator = cmp.Or(seen.claim.cause, CauseForgotten), !reconcilerFailed
 		if res.Cause == CauseError && c.Policy.Recovery != Reconcile {
 			res.Answer = seen.failure(c.engine.keys, c.id)
 		}
@@ -179,7 +172,7 @@ func (c *call) result(reason Reason) Result {
 	return res
 }
 
-// pause sleeps until the next look, and reports false if the wait is over.
+// pause sleeps until the next poll, and reports false if the wait is over.
 func (c *call) pause() bool {
 	c.engine.flights.markRunning(&c.flight)
 	return c.waiter.pause(c.ctx)
@@ -187,11 +180,12 @@ func (c *call) pause() bool {
 
 // acquire tries to put a claim of this call's in place of the record that it saw.
 func (c *call) acquire() {
-	if err := c.room(); err != nil {
-		// No claim may be made, but the key may have moved on and need none.
-		before, now := c.seen.record.Version, &c.seen.record
-		if c.lookAgain(); c.seen.state == free || now.State == store.Held && now.Version == before {
-			c.read(store.Record{}, err)
+	if err := c.checkCapacity(); err != nil {
+		// No claim may be made, but the key may have changed and need none.
+		before := c.seen.record.Version
+		c.reread()
+		if c.seen.state == free || c.seen.record.State == store.Held && c.seen.record.Version == before {
+			c.observe(store.Record{}, err)
 		}
 		return
 	}
@@ -199,82 +193,73 @@ func (c *call) acquire() {
 		return
 	}
 
-	ctx, cancel := c.waiter.firstLook(c.storeCtx)
+	ctx, cancel := c.waiter.limitFirstRead(c.ctx)
 	defer cancel()
 	c.lease = c.newLease()
-	var found store.Record
-	mayHold, err := c.lease.acquire(ctx, &found)
-	if mayHold {
-		c.events.sendNotices(found.Notices)
-		c.confirm(err)
+	found, mayHold, err := c.lease.acquire(ctx)
+	if !mayHold {
+		c.lease = nil
+		c.observe(found, err)
 		return
 	}
-	c.lease.discard()
-	c.lease = nil
-	c.read(found, err)
+	c.confirm(err)
 }
 
 // confirm decides whether a claim that was sent, and ended with err, lets the handler run.
 func (c *call) confirm(err error) {
-	l, h := c.lease, c.past()
-	if err = cmp.Or(err, h.err, c.ctx.Err()); err != nil {
-		c.giveBack()
-		if c.seen = (look{state: unreachable, err: err}); errors.Is(err, errStepsExpired) {
+	l, h := c.lease, c.history()
+	if err := cmp.Or(err, h.err, c.ctx.Err()); err != nil {
+		c.releaseUnused(err)
+		c.seen = snapshot{state: unreachable, err: err}
+		if errors.Is(err, errStepsExpired) {
 			c.seen.state = expired
 		}
 		return
 	}
-	if l.expires = h.expires; c.seen.state == free && !h.firstSent.IsZero() {
+	l.expires = h.expires
+	if c.seen.state == free && !h.firstSent.IsZero() {
 		since := c.seen.freeSince(h.firstSent)
-		if forgettable(since, l.vouchedSince, c.Policy.TTL) || since.Before(h.vouchedSince) {
+		if mayBeForgotten(since, l.vouchedSince, c.Policy.TTL) || since.Before(h.vouchedSince) {
 			c.lease = nil
-			c.read(c.engine.saver.save(c.storeCtx, &c.events, l, l.forgotten(since)))
+			w := &save{lease: l, next: l.forgotten(since)}
+			c.engine.saver.save(w, true)
+			c.observe(w.found, w.err)
 			return
 		}
 	}
 	c.seen.state = owned
 }
 
-func (c *call) newLease() *lease {
-	seen := &c.seen
-	own := claim{
-		Identity: c.Identity, sum: c.Sum, number: seen.claim.number + 1, started: time.Now(),
-		lease: c.Policy.Lease, ttl: c.Policy.TTL, host: c.engine.host,
-	}
-	if seen.state != free {
-		own.sum = seen.sum // which its steps have, and another build may spell otherwise
-	}
-	return newLease(c.engine.store, c.engine.admission, c.id, c.Policy, seen, &own, seen.freeSince(cmp.Or(c.FirstSent, own.started)))
-}
-
-func (c *call) past() history {
-	if c.history != nil {
-		return c.history()
+func (c *call) history() history {
+	if c.stepHistory != nil {
+		return c.stepHistory()
 	}
 	return history{firstSent: c.FirstSent, first: c.First}
 }
 
-// room returns why the call may not claim its key, or nil. A step belongs to a
-// call that has been let in.
-func (c *call) room() error {
-	if err := c.engine.admission.room(c.Identity, c.Policy); err != nil && c.steps == nil {
+// checkCapacity returns why the call may not claim its key, or nil. A step is not
+// subject to admission, which has let its call in.
+func (c *call) checkCapacity() error {
+	if err := c.engine.admission.checkCapacity(c.Identity, c.Policy); err != nil && c.steps == nil {
 		return err
 	}
-	return c.engine.saver.room(c.Scope)
+	return c.engine.saver.checkCapacity(c.Scope)
 }
 
-// giveBack undoes a claim whose handler has not run. The claim may have been
-// written, or may yet be.
-func (c *call) giveBack() {
-	l, next := c.lease, c.lease.undone()
-	if c.lease = nil; next.State == store.Released {
+// releaseUnused undoes a claim whose handler is not going to run, because of cause. The
+// claim may have been written, or may yet be.
+func (c *call) releaseUnused(cause error) {
+	l := c.lease
+	c.lease, l.unused = nil, true
+	next := l.restored()
+	if next.State == store.Released {
 		next.Data = []byte(unchecked)
 	}
-	c.engine.saver.saveLater(&c.events, l, next)
+	c.engine.saver.save(&save{lease: l, next: next, err: cause}, false)
 }
 
-// ask asks the reconciler about an unknown attempt. It writes nothing.
-func (c *call) ask() {
+// askReconciler asks about an unknown attempt. It writes nothing.
+func (c *call) askReconciler() {
 	seen := &c.seen
 	c.waiter.end()
 	c.engine.flights.markRunning(&c.flight)
@@ -297,13 +282,12 @@ func (c *call) ask() {
 	}
 }
 
-// adopt saves a reconciler's answer in place of the very claim that it asked about.
-func (c *call) adopt() {
-	seen := &c.seen
-	next := store.Record{State: store.Done, TTL: answerTTL(c.Policy, c.past().expires), Data: seen.found}
-	rec, err := c.engine.store.put(c.storeCtx, c.id, seen.record.Version, next)
+// saveVerdict saves the answer that the reconciler has found.
+func (c *call) saveVerdict() {
+	next := store.Record{State: store.Done, TTL: answerTTL(c.Policy, c.history().expires), Data: c.seen.found}
+	rec, err := c.engine.saver.saveVerdict(c.ctx, c.store, c.id, &c.seen, next)
 	if err == nil && rec.Is(next) {
-		c.events.send(Event{Decision: Settled, Code: seen.code, Why: "the reconciler found the answer", Size: len(next.Data)})
+		c.events.send(Event{Decision: Settled, Code: c.seen.code, Why: "the reconciler found the answer", Size: len(next.Data)})
 	}
-	c.read(rec, err)
+	c.observe(rec, err)
 }

@@ -52,12 +52,12 @@ type downstream struct {
 	refused bool              // a call has got ErrNotSure
 	open    map[*Ticket]Doubt // calls that have had no final answer
 
-	spare    map[Outgoing][]*Ticket // by call without metadata: earlier attempts', and those that got no final answer
-	unused   map[string]int         // earlier attempts' tickets, by method
-	metadata map[Outgoing][16]byte  // of this attempt's first such call
-	repeated map[Outgoing]bool      // earlier attempts made such a call
-	twins    map[Outgoing]bool      // such calls overlapped or differed in metadata, so their order is not known
-	inFlight map[Outgoing]int
+	reusable  map[Outgoing][]*Ticket // by call without metadata: earlier attempts', and those that got no final answer
+	unused    map[string]int         // earlier attempts' tickets, by method
+	metadata  map[Outgoing][16]byte  // of this attempt's first such call
+	repeated  map[Outgoing]bool      // earlier attempts made such a call
+	ambiguous map[Outgoing]bool      // such calls overlapped or differed in metadata, so their order is not known
+	inFlight  map[Outgoing]int
 }
 
 // Ticket returns the ticket for a call that the handler makes. The error is an
@@ -84,15 +84,17 @@ func (a *Attempt) Returned(t *Ticket, final bool, doubt Doubt) {
 	d := a.calls()
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.inFlight[t.call]--; final {
+	d.inFlight[t.call]--
+	if final {
 		delete(d.open, t)
 		return
 	}
 	// That this try did not run says nothing of an earlier one.
-	if t.Again = t.Again || doubt != NoDoubt; t.Again {
+	t.Again = t.Again || doubt != NoDoubt
+	if t.Again {
 		d.open[t] = max(d.open[t], doubt, Unanswered)
 	}
-	d.spare[t.call] = append([]*Ticket{t}, d.spare[t.call]...)
+	d.reusable[t.call] = append([]*Ticket{t}, d.reusable[t.call]...)
 }
 
 // doubt may be called on nil.
@@ -117,25 +119,25 @@ func (a *Attempt) calls() *downstream {
 	}
 	l := a.lease
 	a.downstream.CompareAndSwap(nil, &downstream{
-		journal: journal{store: l.store, keys: a.engine.keys, name: append(l.id[:len(l.id):len(l.id)], l.series.token[:]...)},
-		spare:   map[Outgoing][]*Ticket{}, unused: map[string]int{}, metadata: map[Outgoing][16]byte{},
-		repeated: map[Outgoing]bool{}, twins: map[Outgoing]bool{}, open: map[*Ticket]Doubt{}, inFlight: map[Outgoing]int{},
+		journal:  journal{store: l.store, keys: a.engine.keys, name: append(l.id[:len(l.id):len(l.id)], l.series.token[:]...)},
+		reusable: map[Outgoing][]*Ticket{}, unused: map[string]int{}, metadata: map[Outgoing][16]byte{},
+		repeated: map[Outgoing]bool{}, ambiguous: map[Outgoing]bool{}, open: map[*Ticket]Doubt{}, inFlight: map[Outgoing]int{},
 	})
 	return a.downstream.Load()
 }
 
-func (o Outgoing) bare() Outgoing { return Outgoing{Method: o.Method, Request: o.Request} }
+func (o Outgoing) withoutMetadata() Outgoing { return Outgoing{Method: o.Method, Request: o.Request} }
 
 // ticket needs d.mu.
 func (d *downstream) ticket(ctx context.Context, a *Attempt, call Outgoing) (*Ticket, error) {
-	l, request := a.lease, call.bare()
+	l, request := a.lease, call.withoutMetadata()
 	// The journal outlasts one rerun at the last moment, and the reruns before it.
 	life := 2 * (l.policy.Lease + l.policy.TTL)
 	if a.Number > 1 && !d.loaded {
-		if !l.claim.series.known() || forgettable(l.series.since, l.vouchedSince, life) {
+		if !l.claim.series.known() || mayBeForgotten(l.series.since, l.vouchedSince, life) {
 			return nil, fmt.Errorf("%w, and there is no record of an earlier attempt's calls", ErrNotSure)
 		}
-		if err := d.journal.read(ctx, d.absorb); err != nil {
+		if err := d.journal.read(ctx, d.load); err != nil {
 			return nil, err
 		}
 		d.loaded = true
@@ -143,16 +145,17 @@ func (d *downstream) ticket(ctx context.Context, a *Attempt, call Outgoing) (*Ti
 	if first, ok := d.metadata[request]; !ok {
 		d.metadata[request] = call.Metadata
 	} else if first != call.Metadata || d.inFlight[request] > 0 {
-		d.twins[request] = true
+		d.ambiguous[request] = true
 	}
 
 	for {
-		switch spare := d.spare[request]; {
-		case d.twins[request] && (d.repeated[request] || slices.ContainsFunc(spare, func(t *Ticket) bool { return t.Again })):
+		switch reusable := d.reusable[request]; {
+		case d.ambiguous[request] && (d.repeated[request] || slices.ContainsFunc(reusable, func(t *Ticket) bool { return t.Again })):
 			return nil, fmt.Errorf("%w: an equal request overlapped with it, or differed only in metadata", ErrNotSure)
-		case len(spare) > 0 && !d.twins[request] && call.Request != [16]byte{}:
-			t := spare[0]
-			if d.spare[request] = spare[1:]; t.earlier {
+		case len(reusable) > 0 && !d.ambiguous[request] && call.Request != [16]byte{}:
+			t := reusable[0]
+			d.reusable[request] = reusable[1:]
+			if t.earlier {
 				t.earlier = false
 				d.unused[call.Method]--
 			}
@@ -166,11 +169,11 @@ func (d *downstream) ticket(ctx context.Context, a *Attempt, call Outgoing) (*Ti
 			d.journal.length++ // nothing will read it
 			return t, nil
 		}
-		written, vouchedSince, err := d.journal.append(ctx, t.encode(d.twins[request]), life, d.absorb)
+		written, vouchedSince, err := d.journal.append(ctx, t.encode(d.ambiguous[request]), life, d.load)
 		switch {
 		case err != nil:
 			return nil, err
-		case a.Number > 1 && forgettable(l.series.since, vouchedSince, life):
+		case a.Number > 1 && mayBeForgotten(l.series.since, vouchedSince, life):
 			return nil, fmt.Errorf("%w, and the record of an earlier attempt's calls may have been lost", ErrNotSure)
 		case written:
 			return t, nil
@@ -178,27 +181,28 @@ func (d *downstream) ticket(ctx context.Context, a *Attempt, call Outgoing) (*Ti
 	}
 }
 
-// A journal entry is: method request(16) first-sent(Unix ms) twin(0 or 1).
-func (t *Ticket) encode(twin bool) []byte {
+// A journal entry is: method request(16) first-sent(Unix ms) ambiguous(0 or 1).
+func (t *Ticket) encode(ambiguous bool) []byte {
 	b := append(envelope.AppendText(nil, t.call.Method), t.call.Request[:]...)
-	if b = binary.AppendUvarint(b, uint64(t.FirstSent.UnixMilli())); twin {
+	b = binary.AppendUvarint(b, uint64(t.FirstSent.UnixMilli()))
+	if ambiguous {
 		return append(b, 1)
 	}
 	return append(b, 0)
 }
 
-// absorb takes in an entry that another attempt wrote.
-func (d *downstream) absorb(id store.ID, entry []byte) error {
+// load takes in an entry that another attempt wrote.
+func (d *downstream) load(id store.ID, entry []byte) error {
 	r := envelope.NewReader(entry)
 	t := &Ticket{Seed: id, Again: true, earlier: true, call: Outgoing{Method: string(r.Text())}}
 	copy(t.call.Request[:], r.Bytes(uint64(len(t.call.Request))))
 	t.FirstSent = time.UnixMilli(int64(r.Number()))
-	twin := r.Number() != 0
+	ambiguous := r.Number() != 0
 	if err := r.End(); err != nil {
 		return fmt.Errorf("%w, and the record of an earlier attempt's calls cannot be read: %w", ErrNotSure, err)
 	}
-	d.spare[t.call] = append(d.spare[t.call], t)
+	d.reusable[t.call] = append(d.reusable[t.call], t)
 	d.unused[t.call.Method]++
-	d.repeated[t.call], d.twins[t.call] = true, d.twins[t.call] || twin
+	d.repeated[t.call], d.ambiguous[t.call] = true, d.ambiguous[t.call] || ambiguous
 	return nil
 }

@@ -36,8 +36,8 @@ type Policy struct {
 	SingleTransaction bool
 }
 
-// mayFollow reports whether an unknown attempt of that number may be run again.
-func (p *Policy) mayFollow(number int) bool { return p.MaxAttempts == 0 || number < p.MaxAttempts }
+// mayRerun reports whether an unknown attempt of that number may be run again.
+func (p *Policy) mayRerun(number int) bool { return p.MaxAttempts == 0 || number < p.MaxAttempts }
 
 // Request is one attempt at a keyed call.
 type Request struct {
@@ -45,7 +45,7 @@ type Request struct {
 	Sum    Sum
 	Policy *Policy
 	Work   Work
-	// Arrived is when the adapter got the call.
+	// Arrived is when the server got the call.
 	Arrived time.Time
 	// FirstSent is when the key may first have reached a server, by this process's
 	// clock. It is zero for a first attempt, and where the caller does not say.
@@ -54,7 +54,7 @@ type Request struct {
 	First bool
 }
 
-// Work is the adapter's side of one call.
+// Work is package core's side of one call.
 type Work interface {
 	// Matches reports whether a stored fingerprint is that of this request.
 	Matches(stored Sum) bool
@@ -68,9 +68,9 @@ type Work interface {
 	Reconcile(*Attempt) (Verdict, error)
 }
 
-// Answer is something that an adapter can turn into bytes.
+// Answer is something that can be turned into bytes.
 type Answer interface {
-	// Size is about how many bytes AppendTo adds.
+	// Size is about how many bytes AppendTo adds, whatever kind of answer it is.
 	Size() int
 	// AppendTo fails if the answer is too large or cannot be encoded.
 	AppendTo([]byte) ([]byte, error)
@@ -79,21 +79,21 @@ type Answer interface {
 // Verdict is what a reconciler or an operator has found out.
 type Verdict struct {
 	Finding Finding
-	// Answer goes with FoundAnswer, and Code is the adapter's name for it in events.
+	// Answer goes with FoundAnswer, and Code is its gRPC code, for events.
 	Answer Answer
 	Code   uint32
 }
 
 // Result is what to tell a caller.
 type Result struct {
-	Tell Tell
+	Reply Reply
 	// Ending is how the call's own handler ended, if it ran.
 	Ending Ending
-	// Answer goes with TellStored and TellCommitted. With the latter it is nil if
+	// Answer goes with ReplyStored and ReplyCommitted. With the latter it is nil if
 	// the answer could not be kept, and Err says why. With OutcomeUnknown, it is
 	// the error that the handler broke with, if the caller is to get that.
 	Answer []byte
-	// Reason goes with TellReason. Err is its cause, for the server's eyes only.
+	// Reason goes with ReplyRefusal. Err is its cause, for the server's eyes only.
 	Reason Reason
 	Err    error
 	// Cause is why the key is unknown, if it is, and NeedsOperator says that no
@@ -108,25 +108,24 @@ type Result struct {
 func (r *Result) Size() int { return len(r.record) }
 
 func refused(reason Reason, cause error) Result {
-	return Result{Tell: TellReason, Reason: reason, Err: cause}
+	return Result{Reply: ReplyRefusal, Reason: reason, Err: cause}
 }
 
 // Engine is safe for concurrent use. Engines that share a store give one
 // guarantee between them.
 type Engine struct {
-	Operator
+	store        store.Store
+	storeTimeout time.Duration
+	keys         envelope.Keys
+	report       func(context.Context, Event)
+	saveFirst    bool
+	host         string
 
-	host      string
-	saveFirst bool
-
-	flights   flights
-	waiters   waiters
-	admission *admission
-	unwatched convoy[*Attempt]
-	saver     *saver
-	behind    *behind
-
-	usualSteps usualSteps
+	flights       flights
+	waiters       waiters
+	admission     *admission
+	saver         *saver
+	stepPredictor stepPredictor
 	// claimsOptional says that the store has been read, and has not asked for claims.
 	claimsOptional atomic.Bool
 }
@@ -134,23 +133,24 @@ type Engine struct {
 // New returns an engine. It starts no goroutine.
 func New(cfg Config) *Engine {
 	e := &Engine{
-		Operator:  Operator{store: &timedStore{Store: cfg.Store, limit: cfg.StoreTimeout}, keys: cfg.Keys, report: cfg.Report},
-		saveFirst: cfg.SaveFirst,
+		store: cfg.Store, storeTimeout: cfg.StoreTimeout, keys: cfg.Keys, report: cfg.Report, saveFirst: cfg.SaveFirst,
+		admission: newAdmission(),
 	}
 	e.host, _ = os.Hostname() // only a hint for operators
-	e.admission = newAdmission()
-	e.unwatched = convoy[*Attempt]{wait: watchWait, leave: watchAll}
-	e.saver = newSaver(e.store, e.keys, e.admission)
-	e.behind = newBehind(e.saver)
-	e.unsaved = e.saver.pendingAnswer
+	e.saver = newSaver(e.keys, e.admission)
 	return e
+}
+
+// storeFor returns the way to the store for a call that began at start.
+func (e *Engine) storeFor(ctx context.Context, about Identity, start time.Time) storeClient {
+	return storeClient{e.store, e.storeTimeout, &reporter{ctx, e.report, about, start}}
 }
 
 // Do takes a key from whatever state it is in to a result for this call. A panic
 // in the work goes on its way, after the key has been dealt with.
 func (e *Engine) Do(ctx context.Context, req *Request) Result {
 	c := newCall(ctx, e, req, req.callID())
-	defer c.end()
+	defer c.waiter.end()
 	return c.leadOrFollow()
 }
 
@@ -163,8 +163,8 @@ func (e *Engine) Stats() Stats {
 		Running: int(e.admission.running.Load()),
 		Waiting: int(e.waiters.waiting.Load()),
 		// In this order, since a save goes from the one to the other.
-		Saving:       int(e.saver.saving.Load()),
-		PendingSaves: int(e.saver.count.Load()),
+		Saving:       int(e.saver.async.Load()),
+		PendingSaves: int(e.saver.pending.Load()),
 	}
 }
 
@@ -173,7 +173,9 @@ func (e *Engine) Ready(ctx context.Context) error {
 	if e.admission.closed.Load() {
 		return errClosed
 	}
-	_, err := e.store.get(ctx, store.ID{})
+	ctx, cancel := context.WithTimeout(ctx, e.storeTimeout)
+	defer cancel()
+	_, err := e.store.Get(ctx, store.ID{})
 	return err
 }
 
@@ -185,14 +187,15 @@ const maxCloseReserve = 5 * time.Second
 // the handlers shortly before ctx's deadline, and gives the saves up when ctx ends.
 func (e *Engine) Close(ctx context.Context) error {
 	defer e.saver.giveUp()
-	patient := ctx
+	beforeCancel := ctx
 	if deadline, ok := ctx.Deadline(); ok {
 		var cancel context.CancelFunc
-		patient, cancel = context.WithDeadline(ctx, deadline.Add(-min(time.Until(deadline)/3, maxCloseReserve)))
+		beforeCancel, cancel = context.WithDeadline(ctx, deadline.Add(-min(time.Until(deadline)/3, maxCloseReserve)))
 		defer cancel()
 	}
-	e.admission.close(patient)
-	if e.admission.cancelHandlers(errShutdown); e.admission.close(ctx) {
+	e.admission.close(beforeCancel)
+	e.admission.cancelHandlers(errShutdown)
+	if e.admission.close(ctx) {
 		return nil
 	}
 	s := e.Stats()

@@ -10,7 +10,7 @@ import (
 // Decision is the kind of an event. The values are the public ones.
 type Decision string
 
-// The decisions that the engine reports.
+// The decisions.
 const (
 	Waited        Decision = "waited"
 	TakenOver     Decision = "taken_over"
@@ -19,8 +19,11 @@ const (
 	SavedLate     Decision = "saved_late"
 	CacheBypassed Decision = "cache_bypassed"
 	RecordsLost   Decision = "records_lost"
-	// These end a call, and come from the engine only after a panic. Otherwise the
-	// adapter reports the end, since only it knows what the caller got.
+	// These end a call. The engine reports that only after a panic. Otherwise package
+	// core does, since only it knows what the caller got.
+	Executed    Decision = "executed"
+	Replayed    Decision = "replayed"
+	Released    Decision = "released"
 	Refused     Decision = "refused"
 	LeftUnknown Decision = "left_unknown"
 )
@@ -28,15 +31,16 @@ const (
 // Event is something that happened to a key.
 type Event struct {
 	Identity
-	Decision      Decision
-	Panicked      bool
-	Cause         Cause
-	NeedsOperator bool
-	Why           string
-	Code          uint32
-	Err           error
-	Duration      time.Duration
-	Size          int
+	Decision        Decision
+	Final, Panicked bool
+	Reason          Reason
+	Cause           Cause
+	NeedsOperator   bool
+	Why             string
+	Code            uint32
+	Err             error
+	Duration        time.Duration
+	Size            int
 }
 
 // reporter sends one call's events. It may outlive the call, and keeps nothing
@@ -48,15 +52,16 @@ type reporter struct {
 	arrived time.Time
 }
 
-func (r reporter) send(e Event) {
-	if e.Identity = r.about; e.Duration == 0 {
+func (r *reporter) send(e Event) {
+	e.Identity, e.Final = r.about, e.Panicked && r.about.Step == ""
+	if e.Duration == 0 {
 		e.Duration = time.Since(r.arrived)
 	}
 	r.report(r.ctx, e)
 }
 
 // sendNotices reports what a store has said beside its result.
-func (r reporter) sendNotices(notices []store.Notice) {
+func (r *reporter) sendNotices(notices []store.Notice) {
 	for _, n := range notices {
 		switch n.Kind {
 		case store.CacheBypassed:

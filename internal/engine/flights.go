@@ -11,8 +11,8 @@ import (
 
 var errSlowLeader = errors.New("the store did not answer a duplicate of this call in time")
 
-// flights lets the duplicates on one server share one call's dealings with the
-// store. Only the store decides who runs; this merely saves it the traffic.
+// flights lets the duplicates on one server share one call's store calls. Only the
+// store decides who runs; this only saves it traffic.
 type flights struct {
 	mu    sync.Mutex
 	byKey map[flightKey]*flight
@@ -29,9 +29,8 @@ type flight struct {
 	running bool // the key is known to be claimed, here or elsewhere
 	ended   bool
 	changed chan struct{} // made by the first follower to wait
-	// result is made by the first follower. Once the flight has ended it has the
-	// leader's, if that holds for the followers too.
-	result *Result
+	// result is the leader's, if that holds for the followers too.
+	result Result
 }
 
 func (f *flight) announce() {
@@ -46,9 +45,6 @@ func (fs *flights) join(key flightKey, own *flight) *flight {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	if f := fs.byKey[key]; f != nil {
-		if f.result == nil {
-			f.result = new(Result)
-		}
 		return f
 	}
 	if fs.byKey == nil {
@@ -73,8 +69,8 @@ func (fs *flights) end(key flightKey, f *flight, shared *Result) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	delete(fs.byKey, key)
-	if f.result != nil && shared != nil {
-		*f.result = *shared
+	if shared != nil {
+		f.result = *shared
 	}
 	f.ended = true
 	f.announce()
@@ -92,16 +88,16 @@ func (fs *flights) watch(f *flight) (running bool, changed <-chan struct{}) {
 
 // follow waits for f to end and returns its result, or else returns the refusal for a call that cannot.
 func (fs *flights) follow(ctx context.Context, f *flight, w *waiter, storeTimeout time.Duration) (_ Result, ended bool) {
-	// Until the store has spoken, this is a store call rather than a wait.
-	if w.lookBy.IsZero() {
-		w.lookBy = time.Now().Add(storeTimeout)
+	// Until the store has answered the leader, the limit is the store timeout, not the wait.
+	if w.firstReadBy.IsZero() {
+		w.firstReadBy = time.Now().Add(storeTimeout)
 	}
 	for {
 		running, changed := fs.watch(f)
 		if changed == nil {
-			return *f.result, true
+			return f.result, true
 		}
-		left, giveUp := time.Until(w.lookBy), refused(StoreUnavailable, errSlowLeader)
+		left, giveUp := time.Until(w.firstReadBy), refused(StoreUnavailable, errSlowLeader)
 		if running {
 			left, giveUp = w.left(ctx), refused(InProgress, nil)
 		}

@@ -16,7 +16,7 @@ import (
 //
 // A journal is not safe for concurrent use.
 type journal struct {
-	store  *timedStore
+	store  storeClient
 	keys   envelope.Keys
 	name   []byte
 	length int // entries seen so far

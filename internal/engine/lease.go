@@ -2,6 +2,7 @@ package engine
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -21,9 +22,6 @@ const releasedTTL = 15 * time.Minute
 
 var errLapsed = errors.New("idempotency: the lease could not be renewed, so another server may run this call")
 
-// absent spares the usual claim a record of its own.
-var absent store.Record
-
 type leaseState uint8
 
 const (
@@ -32,33 +30,34 @@ const (
 	stopped                     // renewals have ended
 )
 
-// lease is one attempt's ownership of a key, and the only writer of its record
-// on this server. Any write may fail and land later, or twice; versions are
-// never used again, which makes that harmless.
+// lease is one attempt's ownership of a key, and every write that the attempt makes to the
+// key's record goes through it. Any write may fail and still land later, or twice. That is
+// harmless because no version is used twice.
 type lease struct {
-	store     *timedStore
+	store     storeClient
 	admission *admission
 	id        store.ID
 	policy    *Policy
 	owner     store.Token
 	claim     claim
-	data      []byte        // the claim, encoded
-	replaced  *store.Record // what was there before; never nil
+	data      []byte       // the claim, encoded
+	replaced  store.Record // what was there before
 	series    series
 	// vouchedSince is how far back the store vouched when it granted the claim.
 	vouchedSince time.Time
 	expires      time.Time // of a step's answer
 	replicated   bool      // the store's writes are to be waited for
+	unused       bool      // the handler is not going to run
 	unclaimed    bool      // there is no claim: the handler's transaction creates the record
 
-	mu        sync.Mutex
-	state     leaseState
-	version   store.Version // the latest that this owner is known to have written
-	answer    []byte        // the record that it has tried to save, if any
-	commits   [][]byte      // the records that the handler has passed to its transactions
-	completed []byte        // the last of them, if its transaction took it
-	renewals  int           // that succeeded
-	timer     *time.Timer
+	mu       sync.Mutex
+	state    leaseState
+	version  store.Version // the latest that this owner is known to have written
+	answer   []byte        // the record that it has tried to save, if any
+	commits  [][]byte      // the records that the handler has passed to its transactions
+	taken    []byte        // the last of them, if its transaction took it
+	renewals int           // that succeeded
+	timer    *time.Timer
 	// renewed is when the last good write of the claim was sent. The store starts
 	// a lease no earlier than that, so this count errs on the safe side.
 	renewed time.Time
@@ -67,31 +66,25 @@ type lease struct {
 	cancel context.CancelCauseFunc
 }
 
-// newLease prepares a claim in place of the record that was seen. since is when
-// the key was last known to be free, if it seems so now.
-func newLease(st *timedStore, ad *admission, id store.ID, p *Policy, seen *look, c *claim, since time.Time) *lease {
-	l := spareLeases.Get().(*lease)
-	l.store, l.admission, l.id, l.policy, l.claim, l.replaced, l.renewed = st, ad, id, p, *c, &absent, c.started
-	if seen.record.State != store.Absent {
-		l.replaced = new(seen.record)
-	}
+// newLease prepares a claim in place of the record that the call has seen.
+func (c *call) newLease() *lease {
+	seen, now := &c.seen, time.Now()
+	l := &lease{store: c.store, admission: c.engine.admission, id: c.id, policy: c.Policy, replaced: seen.record, renewed: now}
 	_, _ = rand.Read(l.owner[:]) // never fails
-	if l.series = seen.claim.series; seen.state == free {
-		l.series = series{l.owner, since}
+	l.claim = claim{
+		Identity: c.Identity, sum: c.Sum, number: seen.claim.number + 1, started: now,
+		lease: c.Policy.Lease, ttl: c.Policy.TTL, host: c.engine.host,
 	}
-	if p.Recovery != Refuse {
+	if seen.state == free {
+		l.series = series{l.owner, seen.freeSince(cmp.Or(c.FirstSent, now))}
+	} else {
+		// The steps have the first attempt's fingerprint, which another build may compute differently.
+		l.series, l.claim.sum = seen.claim.series, seen.sum
+	}
+	if c.Policy.Recovery != Refuse {
 		l.claim.series = l.series
 	}
 	return l
-}
-
-// spareLeases saves each replay the lease that it turns out not to need.
-var spareLeases = sync.Pool{New: func() any { return new(lease) }}
-
-// discard ends a lease whose claim was refused, and which nothing else has seen.
-func (l *lease) discard() {
-	*l = lease{}
-	spareLeases.Put(l)
 }
 
 func newVersion(owner store.Token) store.Version {
@@ -104,8 +97,8 @@ func (l *lease) held(left time.Duration) store.Record {
 	return store.Record{State: store.Held, Version: newVersion(l.owner), Lease: left, TTL: left + l.policy.TTL, Data: l.data}
 }
 
-// abandoned is the claim with its outcome unknown.
-func (l *lease) abandoned(cause Cause, failure []byte) store.Record {
+// unknown is the claim with no lease left, and the reason why.
+func (l *lease) unknown(cause Cause, failure []byte) store.Record {
 	c, rec := l.claim, l.held(0)
 	c.cause, c.failure = cause, failure
 	rec.Data = c.encode(l.id)
@@ -116,7 +109,7 @@ func (l *lease) abandoned(cause Cause, failure []byte) store.Record {
 // which nothing else is known.
 func (l *lease) forgotten(started time.Time) store.Record {
 	l.claim.started, l.claim.series = started, series{}
-	return l.abandoned(CauseForgotten, nil)
+	return l.unknown(CauseForgotten, nil)
 }
 
 func (l *lease) answered(data []byte) store.Record {
@@ -130,9 +123,9 @@ func answerTTL(p *Policy, expires time.Time) time.Duration {
 	return max(time.Until(expires), time.Millisecond)
 }
 
-// undone is the key as it was before the claim.
-func (l *lease) undone() store.Record {
-	if prev := *l.replaced; prev.State == store.Held {
+// restored is the key as it was before the claim.
+func (l *lease) restored() store.Record {
+	if prev := l.replaced; prev.State == store.Held {
 		prev.TTL = max(prev.TTL, time.Millisecond)
 		return prev
 	}
@@ -145,28 +138,29 @@ func released(by store.Token) store.Record {
 
 // acquire sends the claim. Unless mayHold, nothing of it is or will be in the
 // store, and found is what is there. With mayHold and no error, the key is held.
-func (l *lease) acquire(ctx context.Context, found *store.Record) (mayHold bool, err error) {
+func (l *lease) acquire(ctx context.Context) (found store.Record, mayHold bool, err error) {
 	l.data = l.claim.encode(l.id)
 	next := l.held(l.policy.Lease)
-	if l.version = next.Version; l.replaced.State != store.Absent {
-		l.version = l.replaced.Version // if the claim is in doubt, undoing this first shuts it out
+	l.version = next.Version
+	if l.replaced.State != store.Absent {
+		// If this write fails, the release must name the old version. That shuts a late claim out.
+		l.version = l.replaced.Version
 	}
-	*found, err = l.store.Put(l.store.within(ctx), l.id, l.replaced.Version, next)
+	found, err = l.store.put(ctx, l.id, l.replaced.Version, next)
 	if err != nil || !found.Is(next) {
-		return err != nil && !errors.Is(err, store.ErrNotWritten), err
+		return found, err != nil && !errors.Is(err, store.ErrNotWritten), err
 	}
 	l.version, l.vouchedSince, l.replicated = next.Version, found.VouchedSince, found.Replicated
-	// The process may have stood still, for long enough to lose the key.
-	if time.Since(l.renewed) > l.policy.Lease/2 {
-		return l.reacquire(ctx, found)
+	if time.Since(l.renewed) <= l.policy.Lease/2 {
+		return found, true, nil
 	}
-	return true, nil
-}
 
-func (l *lease) reacquire(ctx context.Context, found *store.Record) (mayHold bool, err error) {
+	// The process has stood still, perhaps for long enough to lose the key.
+	ctx, cancel := l.store.withTimeout(ctx)
+	defer cancel()
 	l.renewed = time.Now()
-	*found, err = l.write(l.store.within(ctx), l.held(l.policy.Lease))
-	return err != nil || l.state != displaced, err
+	found, err = l.write(ctx, l.held(l.policy.Lease))
+	return found, err != nil || l.state != displaced, err
 }
 
 // write puts next in place of any record that is this owner's or nobody's, and
@@ -181,26 +175,26 @@ func (l *lease) write(ctx context.Context, next store.Record) (store.Record, err
 	}
 	l.mu.Unlock()
 	for {
-		rec, err := l.store.Put(ctx, l.id, old, next)
+		rec, err := l.store.put(ctx, l.id, old, next)
 		if errors.Is(err, store.ErrBusy) && wait.Sleep(ctx, pollInterval) == nil {
 			continue
 		}
 		if err != nil {
 			return store.Record{}, err
 		}
-		if !l.note(next, rec) {
+		if !l.afterWrite(next, rec) {
 			return rec, nil
 		}
 		old = rec.Version
 	}
 }
 
-// note takes in the record that a write of next left, and reports whether to
+// afterWrite takes in the record that a write of next left, and reports whether to
 // write again in its place.
-func (l *lease) note(next, rec store.Record) (again bool) {
+func (l *lease) afterWrite(next, rec store.Record) (again bool) {
 	written, renewing := rec.Is(next), next.Lease > 0
-	// A write of this owner's that seemed to fail may have landed. A free key
-	// will do too, except to put back a claim that has since been settled.
+	// The record is ours to replace if an earlier write of this owner's landed after all. So is
+	// a released one, unless next restores another owner's claim: that has been settled since.
 	restoring := next.State == store.Held && next.Version.Owner != l.owner
 	ours := rec.State == store.Released && !restoring || rec.State == store.Held && rec.Version.Owner == l.owner
 
@@ -215,7 +209,8 @@ func (l *lease) note(next, rec store.Record) (again bool) {
 	}
 	// A renewal may meet the answer before the answer's own reply is back.
 	answered := l.answer != nil && rec.Is(l.answered(l.answer)) || l.isCommit(rec)
-	if l.state = displaced; written || ours || answered {
+	l.state = displaced
+	if written || ours || answered {
 		l.state = holding
 	}
 	return !written && ours
@@ -229,7 +224,7 @@ func (l *lease) isCommit(rec store.Record) bool {
 // commit saves data in the handler's transaction.
 func (l *lease) commit(ctx context.Context, tx store.Tx, data []byte) (err error) {
 	l.mu.Lock()
-	l.commits, l.completed = append(l.commits, data), nil // first, since even a write that seems to fail may be committed
+	l.commits, l.taken = append(l.commits, data), nil // first, since even a write that seems to fail may be committed
 	l.mu.Unlock()
 	ttl := answerTTL(l.policy, l.expires)
 	if !l.unclaimed {
@@ -242,20 +237,26 @@ func (l *lease) commit(ctx context.Context, tx store.Tx, data []byte) (err error
 	if err == nil {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		l.completed = data
+		l.taken = data
 	}
 	return err
 }
 
-// lastCommit returns the last record that the handler passed to a transaction,
-// or nil. With taken, it returns nil too if the transaction did not take it.
-func (l *lease) lastCommit(taken bool) []byte {
+// lastCommit returns the last record that the handler passed to a transaction, or nil.
+func (l *lease) lastCommit() []byte {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if taken || len(l.commits) == 0 {
-		return l.completed
+	if len(l.commits) == 0 {
+		return nil
 	}
 	return l.commits[len(l.commits)-1]
+}
+
+// takenCommit is lastCommit, but nil if the transaction did not take that record.
+func (l *lease) takenCommit() []byte {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.taken
 }
 
 // inDoubt reports whether the key may be, or soon be, anything but this owner's to answer.
@@ -267,7 +268,7 @@ func (l *lease) inDoubt() bool {
 
 // outcome says what a final write of next found. With the zero Record for next,
 // it says what a read found.
-func (l *lease) outcome(next, rec store.Record, err error) saved {
+func (l *lease) outcome(next, rec store.Record, err error) saveOutcome {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	switch {
@@ -286,18 +287,22 @@ func (l *lease) outcome(next, rec store.Record, err error) saved {
 	}
 }
 
-// ending reports whether the saver has taken charge of the final write.
-func (l *lease) ending() bool {
+// beginSave notes the final record that is on its way to the store. Renewals go on until
+// an answer has been saved. They end at once for any other record, which they would undo.
+func (l *lease) beginSave(next store.Record) {
+	if next.State != store.Done {
+		l.stop()
+		return
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.answer = next.Data
+}
+
+func (l *lease) saveBegun() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.state == stopped || l.answer != nil
-}
-
-// expect notes the answer that is on its way to the store.
-func (l *lease) expect(answer []byte) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.answer = answer
 }
 
 // unsavedAnswer returns the answer that is on its way to the store, if it is
@@ -334,7 +339,8 @@ func (l *lease) keepAlive(cancel context.CancelCauseFunc) {
 func (l *lease) stop() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.state = stopped; l.timer != nil {
+	l.state = stopped
+	if l.timer != nil {
 		l.timer.Stop()
 	}
 }
@@ -348,7 +354,7 @@ func (l *lease) renew() {
 	}
 	l.admission.hold()
 	defer l.admission.leave()
-	deadline := l.fence(sent.Add(min(length, l.store.limit)))
+	deadline := l.cancelIfLapsed(sent.Add(min(length, l.store.timeout)))
 	l.mu.Unlock()
 
 	ctx, cancel := context.WithDeadline(context.Background(), deadline)
@@ -367,12 +373,12 @@ func (l *lease) renew() {
 		l.renewed = sent
 		l.renewals++
 	}
-	l.timer.Reset(time.Until(l.fence(again)))
+	l.timer.Reset(time.Until(l.cancelIfLapsed(again)))
 }
 
-// fence cancels the handler if that is due. It returns t, or the moment when it
-// will be due if that is earlier, so that one timer serves both. It needs l.mu.
-func (l *lease) fence(t time.Time) time.Time {
+// cancelIfLapsed cancels the handler if the key may have been taken over. It returns t, or
+// the end of the lease if that is earlier, so that one timer serves both. It needs l.mu.
+func (l *lease) cancelIfLapsed(t time.Time) time.Time {
 	switch lapse := l.renewed.Add(l.policy.Lease); {
 	case l.cancel == nil:
 	case l.state == displaced || time.Until(lapse) <= 0:

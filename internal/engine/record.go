@@ -21,7 +21,7 @@ import (
 //	claim       fingerprint attempt started(Unix ms) lease(ms) ttl(ms) scope method key host
 //	host        as text: the name, then if there are notes, 0 and the notes
 //	notes       any number of: tag, text
-//	answer      fingerprint, then the adapter's bytes, or 0 0 2 if they were not kept
+//	answer      fingerprint, then package core's bytes, or 0 0 2 if they were not kept
 //	fingerprint 0 (none) | 1 digest(16) | 2 digest(16) digest(16)
 //
 // Fingerprint tags 1 and 2 are the first version of the hash; another version
@@ -48,7 +48,7 @@ const unchecked = "?"
 const notKept = "\x00\x00\x02"
 
 // MaxAnswer is the most that any policy lets an answer have, with room for what
-// an adapter puts around it. A record is read up to this size whatever today's
+// a transport puts around it. A record is read up to this size whatever today's
 // policy says, since it may have been written under another.
 const MaxAnswer = 257 << 20
 
@@ -101,7 +101,8 @@ func readSum(r *envelope.Reader) (s Sum) {
 	case sumNone:
 	case sumSingle, sumDouble:
 		copy(s[0][:], r.Bytes(uint64(len(s[0]))))
-		if s[1] = s[0]; tag == sumDouble {
+		s[1] = s[0]
+		if tag == sumDouble {
 			copy(s[1][:], r.Bytes(uint64(len(s[1]))))
 		}
 	default:
@@ -147,7 +148,7 @@ const (
 	CauseForgotten Cause = "forgotten"
 )
 
-var causes = [...]Cause{Broke: CauseError, Doubted: CauseDoubt, Cancelled: CauseCancelled}
+var causes = [...]Cause{Broke: CauseError, InDoubt: CauseDoubt, Cancelled: CauseCancelled}
 
 // Claim is what a handler, a reconciler and an operator know an attempt by.
 type Claim struct {
@@ -205,7 +206,8 @@ func decodeClaim(id store.ID, data []byte) (claim, error) {
 	c.host = string(host)
 	notes := envelope.NewReader(rest)
 	for notes.More() {
-		switch tag, text := notes.Number(), envelope.NewReader(notes.Text()); tag {
+		tag, text := notes.Number(), envelope.NewReader(notes.Text())
+		switch tag {
 		case noteSeries:
 			copy(c.series.token[:], text.Bytes(uint64(len(c.series.token))))
 			c.series.since = time.UnixMilli(int64(text.Number()))
@@ -237,7 +239,7 @@ func sealNotKept(keys envelope.Keys, id store.ID, sum Sum) []byte {
 	return keys.Seal(id, append(sum.appendTo(envelope.New(envelope.Answer, 40)), notKept...))
 }
 
-// openAnswer returns the adapter's bytes, which may share memory with data. With
+// openAnswer returns package core's bytes, which may share memory with data. With
 // [ErrNotKept] it still returns the fingerprint.
 func openAnswer(keys envelope.Keys, id store.ID, data []byte) (Sum, []byte, error) {
 	body, err := keys.Open(id, data, envelope.Answer, MaxAnswer)

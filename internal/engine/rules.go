@@ -2,9 +2,33 @@ package engine
 
 import "time"
 
-// The rules of a key's life, in the order in which a call meets them: decide
-// before the handler, forgettable after a claim, weigh and judge when the handler
-// returns, replyFirst before the save, and tell after it.
+// The rules of a key's life, in the order in which a call meets them:
+//
+//	before the handler   decide
+//	after a claim        mayBeForgotten
+//	after the handler    applyDownstreamDoubt, endingFor
+//	before the save      replyFirst
+//	after the save       replyFor, replyForUnclaimed
+
+// Reason says why a call gets no answer. The values travel on the wire.
+type Reason string
+
+// The reasons. Package wire gives each its codes and its advice on retrying.
+const (
+	KeyRequired      Reason = "KEY_REQUIRED"
+	KeyInvalid       Reason = "KEY_INVALID"
+	KeyReused        Reason = "KEY_REUSED"
+	InProgress       Reason = "IN_PROGRESS"
+	StoreUnavailable Reason = "STORE_UNAVAILABLE"
+	Overloaded       Reason = "OVERLOADED"
+	OutcomeUnknown   Reason = "OUTCOME_UNKNOWN"
+	Duplicate        Reason = "DUPLICATE"
+	ResultLost       Reason = "RESULT_LOST"
+)
+
+// Doubtful reports whether the reason says that the call may have taken effect,
+// and gives no answer.
+func (r Reason) Doubtful() bool { return r == InProgress || r == OutcomeUnknown || r == ResultLost }
 
 // keyState is what a call has just learnt about its key.
 type keyState uint8
@@ -35,7 +59,7 @@ const (
 	Reconcile
 )
 
-// Finding is the gist of a [Verdict]. It holds only for the claim and the state
+// Finding is the kind of a [Verdict]. It holds only for the claim and the state
 // that were asked about.
 type Finding uint8
 
@@ -53,13 +77,13 @@ const (
 type action uint8
 
 const (
-	acquire action = iota // put a claim in place of the record
-	run                   // run the handler, and save how it ended
-	await                 // wait a little, and look again
-	ask                   // ask the reconciler
-	adopt                 // save the reconciler's answer
-	replay                // give the stored answer
-	refuse                // give a reason
+	acquire     action = iota // put a claim in place of the record
+	run                       // run the handler, and save how it ended
+	await                     // wait a little, and look again
+	ask                       // ask the reconciler
+	saveVerdict               // save the reconciler's answer
+	replay                    // give the stored answer
+	refuse                    // give a reason
 )
 
 // decide says what a call does next. mayRerun says that the key has not used up
@@ -95,7 +119,7 @@ func decide(state keyState, recovery Recovery, mayRerun bool, finding Finding) (
 	case finding == notAsked:
 		return ask, ""
 	case finding == FoundAnswer:
-		return adopt, ""
+		return saveVerdict, ""
 	case state == silent:
 		return acquire, ""
 	default:
@@ -104,10 +128,10 @@ func decide(state keyState, recovery Recovery, mayRerun bool, finding Finding) (
 	}
 }
 
-// forgettable reports whether a record that was written after since could be
+// mayBeForgotten reports whether a record that was written after since could be
 // absent now: because the store may have lost it, or because it has expired. A
 // claim that finds a key free in that case proves nothing, and the key is unknown.
-func forgettable(since, vouchedSince time.Time, ttl time.Duration) bool {
+func mayBeForgotten(since, vouchedSince time.Time, ttl time.Duration) bool {
 	return since.Before(vouchedSince) || time.Since(since) > ttl
 }
 
@@ -126,8 +150,8 @@ const (
 	// DownstreamDoubt is another guard's word that a call of the handler's may
 	// have taken effect.
 	DownstreamDoubt
-	// Stuck is a doubt about a step or a downstream call that no retry will end.
-	Stuck
+	// NeedsOperator is a doubt about a step or a downstream call that no retry will end.
+	NeedsOperator
 	// Interrupted is the error of a step that did nothing. The handler may have
 	// done something before it.
 	Interrupted
@@ -150,15 +174,15 @@ const (
 	refusedCall // one was not sent, because an earlier attempt may have made it
 )
 
-// weigh says what a return counts as, whatever the handler has made of the doubt.
-// The handler's word that nothing happened outweighs a call that merely broke,
+// applyDownstreamDoubt overrules a handler that has passed over a doubt about one of its
+// calls. A handler that says that nothing happened is believed if the call only broke,
 // since that may have been a read.
-func weigh(ret Return, doubt Doubt) Return {
+func applyDownstreamDoubt(ret Return, doubt Doubt) Return {
 	switch {
-	case ret == Response, ret == Stuck, doubt == NoDoubt:
+	case ret == Response, ret == NeedsOperator, doubt == NoDoubt:
 		return ret
 	case doubt == refusedCall && ret != MarkedNotExecuted:
-		return Stuck
+		return NeedsOperator
 	case ret == DefiniteError, doubt == Declared && (ret == RetryableError || ret == MarkedNotExecuted):
 		return DownstreamDoubt
 	default:
@@ -174,12 +198,12 @@ const (
 	NotRun Ending = iota
 	// Answered makes the key done.
 	Answered
-	// Undone puts the key back as it was before the claim.
-	Undone
+	// DidNothing puts the key back as it was before the claim.
+	DidNothing
 	// Broke leaves the key unknown, and the caller gets the handler's own error.
 	Broke
-	// Doubted leaves the key unknown, because the handler or a call of its said so.
-	Doubted
+	// InDoubt leaves the key unknown, because the handler or a call of its said so.
+	InDoubt
 	// Cancelled leaves the key unknown, because the handler failed after its
 	// context had ended, and an error that it blames on that proves nothing.
 	Cancelled
@@ -188,21 +212,21 @@ const (
 // Unknown reports whether the ending leaves the key unknown.
 func (e Ending) Unknown() bool { return e >= Broke }
 
-// judge says what a return means. cancelled says that the
+// endingFor says what a return means. cancelled says that the
 // handler's context had ended, and repeatable that all it has done outside its
 // steps is safe to do again.
-func judge(ret Return, cancelled, repeatable bool) Ending {
+func endingFor(ret Return, cancelled, repeatable bool) Ending {
 	switch {
 	case ret == Response:
 		return Answered
 	case ret == MarkedNotExecuted, ret == Interrupted && repeatable:
-		return Undone
-	case ret == MarkedUnknown, ret == DownstreamDoubt, ret == Stuck:
-		return Doubted
+		return DidNothing
+	case ret == MarkedUnknown, ret == DownstreamDoubt, ret == NeedsOperator:
+		return InDoubt
 	case cancelled:
 		return Cancelled
 	case ret == RetryableError:
-		return Undone
+		return DidNothing
 	case ret == Breakage, ret == Interrupted:
 		return Broke
 	default:
@@ -210,94 +234,93 @@ func judge(ret Return, cancelled, repeatable bool) Ending {
 	}
 }
 
-// standing is how things are when a handler has answered.
-type standing struct {
+// replyConditions is what decides whether a caller waits for its answer to be saved.
+type replyConditions struct {
 	takeover   bool // another attempt may take the key over
 	committed  bool // the handler has committed the answer that it returned
-	impatient  bool // duplicates do not wait
+	noWaiting  bool // duplicates do not wait
 	mustWait   bool // the guard or the store asks for it
 	leaseDoubt bool // the claim may not last until the save lands
-	crowded    bool // the answer is very large, or too many saves are under way
 }
 
 // replyFirst reports whether the caller may get its answer while that is being
 // saved. The claim keeps everybody else from running the handler meanwhile, so
 // the caller waits only where the difference would show.
-func replyFirst(s standing) bool {
-	return !s.mustWait && !s.crowded && (s.committed || !s.takeover && !s.impatient && !s.leaseDoubt)
+func replyFirst(s replyConditions) bool {
+	return !s.mustWait && (s.committed || !s.takeover && !s.noWaiting && !s.leaseDoubt)
 }
 
-// saved is what a final write found.
-type saved uint8
+// saveOutcome is what a final write found.
+type saveOutcome uint8
 
 const (
-	written      saved = iota // the write took effect
-	committed                 // the handler's own transaction had saved an answer
-	otherAnswer               // somebody else had saved an answer
-	otherRunning              // another attempt is running the key
-	otherUnknown              // another attempt took the key, and its fate is not known
-	unsaved                   // the store failed, and the write is being retried
-	unsure                    // the same, and the handler may have committed something else
+	written      saveOutcome = iota // the write took effect
+	committed                       // the handler's own transaction had saved an answer
+	otherAnswer                     // somebody else had saved an answer
+	otherRunning                    // another attempt is running the key
+	otherUnknown                    // another attempt took the key, and its fate is not known
+	unsaved                         // the store failed, and the write is being retried
+	unsure                          // the same, and the handler may have committed something else
 )
 
-// Tell is what a caller gets.
-type Tell uint8
+// Reply is what a caller gets.
+type Reply uint8
 
 const (
-	// TellReason is a refusal.
-	TellReason Tell = iota
-	// TellOwn is what the call's own handler returned.
-	TellOwn
-	// TellCommitted is the answer that the call's own handler committed.
-	TellCommitted
-	// TellStored is the answer of another attempt.
-	TellStored
+	// ReplyRefusal is a refusal.
+	ReplyRefusal Reply = iota
+	// ReplyOwn is what the call's own handler returned.
+	ReplyOwn
+	// ReplyCommitted is the answer that the call's own handler committed.
+	ReplyCommitted
+	// ReplyStored is the answer of another attempt.
+	ReplyStored
 )
 
-// tell says what the caller of a handler that has run gets. The reason goes
-// with TellReason. InProgress is given only after the wait, during which the
+// replyFor says what the caller of a handler that has run gets. The reason goes
+// with ReplyRefusal. InProgress is given only after the wait, during which the
 // write is tried again, since the other attempt may give the key back.
-func tell(ending Ending, found saved) (Tell, Reason) {
+func replyFor(ending Ending, found saveOutcome) (Reply, Reason) {
 	switch {
 	case found == committed:
-		return TellCommitted, ""
+		return ReplyCommitted, ""
 	case found == otherAnswer:
-		return TellStored, ""
+		return ReplyStored, ""
 	case ending.Unknown():
-		return TellOwn, ""
+		return ReplyOwn, ""
 	case found == unsure:
-		return TellReason, OutcomeUnknown
+		return ReplyRefusal, OutcomeUnknown
 	case ending == Answered && found == otherRunning:
-		return TellReason, InProgress
+		return ReplyRefusal, InProgress
 	case ending == Answered && found == otherUnknown:
-		return TellReason, OutcomeUnknown
+		return ReplyRefusal, OutcomeUnknown
 	default:
-		return TellOwn, ""
+		return ReplyOwn, ""
 	}
 }
 
-// tellUnclaimed is tell for a handler that failed with no claim, and also says
+// replyForUnclaimed is replyFor for a handler that failed with no claim, and also says
 // what its ending comes to. Here written means that the key is as the handler left
 // it. completed says that its transaction had taken an answer, and so may commit.
-func tellUnclaimed(ending Ending, found saved, completed bool) (Ending, Tell, Reason) {
+func replyForUnclaimed(ending Ending, found saveOutcome, completed bool) (Ending, Reply, Reason) {
 	switch {
 	case found == committed:
-		return Answered, TellCommitted, ""
+		return Answered, ReplyCommitted, ""
 	case found == otherAnswer:
-		return Undone, TellStored, ""
+		return DidNothing, ReplyStored, ""
 	case found == written && ending == Answered:
-		return Answered, TellOwn, ""
-	case ending == Doubted:
-		return Doubted, TellOwn, ""
-	case completed && (ending != Undone || found != written):
-		return Broke, TellOwn, ""
+		return Answered, ReplyOwn, ""
+	case ending == InDoubt:
+		return InDoubt, ReplyOwn, ""
+	case completed && (ending != DidNothing || found != written):
+		return Broke, ReplyOwn, ""
 	case found == written:
-		return Undone, TellOwn, ""
+		return DidNothing, ReplyOwn, ""
 	case found == otherRunning:
-		return Undone, TellReason, InProgress
+		return DidNothing, ReplyRefusal, InProgress
 	case found == otherUnknown:
-		return Undone, TellReason, OutcomeUnknown
+		return DidNothing, ReplyRefusal, OutcomeUnknown
 	default:
-		return Undone, TellReason, StoreUnavailable
+		return DidNothing, ReplyRefusal, StoreUnavailable
 	}
 }

@@ -56,18 +56,18 @@ func TestDecide(t *testing.T) {
 	const refused = `
 		lapsed      OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   OUTCOME_UNKNOWN
 		silent      OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   OUTCOME_UNKNOWN`
-	names := [...]string{acquire: "acquire", run: "run", await: "await", ask: "ask", adopt: "adopt", replay: "replay", refuse: "no reason"}
+	names := [...]string{acquire: "acquire", run: "run", await: "await", ask: "ask", saveVerdict: "saveVerdict", replay: "replay", refuse: "no reason"}
 	for p, unknown := range map[policy]string{
 		{Refuse, true}: refused, {Refuse, false}: refused, {Rerun, false}: refused,
 		{Rerun, true}: `
 		lapsed      acquire           acquire           acquire           acquire
 		silent      acquire           acquire           acquire           acquire`,
 		{Reconcile, true}: `
-		lapsed      ask               OUTCOME_UNKNOWN   await             adopt
-		silent      ask               OUTCOME_UNKNOWN   acquire           adopt`,
+		lapsed      ask               OUTCOME_UNKNOWN   await             saveVerdict
+		silent      ask               OUTCOME_UNKNOWN   acquire           saveVerdict`,
 		{Reconcile, false}: `
-		lapsed      ask               OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   adopt
-		silent      ask               OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   adopt`,
+		lapsed      ask               OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   saveVerdict
+		silent      ask               OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   saveVerdict`,
 	} {
 		t.Run(fmt.Sprintf("%+v", p), func(t *testing.T) {
 			cells(t, findings+known+unknown, int(silent)+1, int(FoundAnswer)+1, func(state, finding int) string {
@@ -81,44 +81,44 @@ func TestDecide(t *testing.T) {
 	}
 }
 
-func TestWeigh(t *testing.T) {
-	names := [...]string{DownstreamDoubt: "DownstreamDoubt", Stuck: "Stuck", MarkedUnknown: ""}
+func TestApplyDownstreamDoubt(t *testing.T) {
+	names := [...]string{DownstreamDoubt: "DownstreamDoubt", NeedsOperator: "NeedsOperator", MarkedUnknown: ""}
 	cells(t, `
 		                  NoDoubt Unanswered      Declared        refusedCall
 		Response          same    same            same            same
-		DefiniteError     same    DownstreamDoubt DownstreamDoubt Stuck
-		RetryableError    same    same            DownstreamDoubt Stuck
-		Breakage          same    same            same            Stuck
-		DownstreamDoubt   same    same            same            Stuck
-		Stuck             same    same            same            same
-		Interrupted       same    same            same            Stuck
+		DefiniteError     same    DownstreamDoubt DownstreamDoubt NeedsOperator
+		RetryableError    same    same            DownstreamDoubt NeedsOperator
+		Breakage          same    same            same            NeedsOperator
+		DownstreamDoubt   same    same            same            NeedsOperator
+		NeedsOperator             same    same            same            same
+		Interrupted       same    same            same            NeedsOperator
 		MarkedNotExecuted same    same            DownstreamDoubt same
-		MarkedUnknown     same    same            same            Stuck`,
+		MarkedUnknown     same    same            same            NeedsOperator`,
 		int(MarkedUnknown)+1, int(refusedCall)+1, func(ret, doubt int) string {
-			if got := weigh(Return(ret), Doubt(doubt)); got != Return(ret) {
+			if got := applyDownstreamDoubt(Return(ret), Doubt(doubt)); got != Return(ret) {
 				return names[got]
 			}
 			return "same"
 		})
 }
 
-func TestJudge(t *testing.T) {
-	names := [...]string{NotRun: "NotRun", Answered: "Answered", Undone: "Undone", Broke: "Broke", Doubted: "Doubted", Cancelled: "Cancelled"}
+func TestEndingFor(t *testing.T) {
+	names := [...]string{NotRun: "NotRun", Answered: "Answered", DidNothing: "DidNothing", Broke: "Broke", InDoubt: "InDoubt", Cancelled: "Cancelled"}
 	cells(t, `
 		                  plain    cancelled repeatable both
 		Response          Answered Answered  Answered   Answered
 		DefiniteError     Answered Cancelled Answered   Cancelled
-		RetryableError    Undone   Cancelled Undone     Cancelled
+		RetryableError    DidNothing   Cancelled DidNothing     Cancelled
 		Breakage          Broke    Cancelled Broke      Cancelled
-		DownstreamDoubt   Doubted  Doubted   Doubted    Doubted
-		Stuck             Doubted  Doubted   Doubted    Doubted
-		Interrupted       Broke    Cancelled Undone     Undone
-		MarkedNotExecuted Undone   Undone    Undone     Undone
-		MarkedUnknown     Doubted  Doubted   Doubted    Doubted`,
-		int(MarkedUnknown)+1, 4, func(ret, column int) string { return names[judge(Return(ret), column%2 == 1, column >= 2)] })
+		DownstreamDoubt   InDoubt  InDoubt   InDoubt    InDoubt
+		NeedsOperator             InDoubt  InDoubt   InDoubt    InDoubt
+		Interrupted       Broke    Cancelled DidNothing     DidNothing
+		MarkedNotExecuted DidNothing   DidNothing    DidNothing     DidNothing
+		MarkedUnknown     InDoubt  InDoubt   InDoubt    InDoubt`,
+		int(MarkedUnknown)+1, 4, func(ret, column int) string { return names[endingFor(Return(ret), column%2 == 1, column >= 2)] })
 }
 
-func TestForgettable(t *testing.T) {
+func TestMayBeForgotten(t *testing.T) {
 	now := time.Now()
 	since := [...]time.Time{now.Add(-time.Minute), now.Add(-2 * time.Hour)}
 	vouched := [...]time.Time{{}, now.Add(-3 * time.Hour), now.Add(-time.Minute), now.Add(-time.Second)}
@@ -126,13 +126,13 @@ func TestForgettable(t *testing.T) {
 		           neverLost lostLongAgo lostAMinuteAgo lostJustNow
 		aMinuteOld false     false       false          true
 		pastItsTTL true      true        true           true`,
-		len(since), len(vouched), func(s, v int) string { return fmt.Sprint(forgettable(since[s], vouched[v], time.Hour)) })
+		len(since), len(vouched), func(s, v int) string { return fmt.Sprint(mayBeForgotten(since[s], vouched[v], time.Hour)) })
 }
 
-func TestTell(t *testing.T) {
-	names := [...]string{TellReason: "no reason", TellOwn: "own", TellCommitted: "committed", TellStored: "stored"}
+func TestReplyFor(t *testing.T) {
+	names := [...]string{ReplyRefusal: "no reason", ReplyOwn: "own", ReplyCommitted: "committed", ReplyStored: "stored"}
 	cells(t, `
-		             Answered        Undone          Broke     Doubted   Cancelled
+		             Answered        DidNothing          Broke     InDoubt   Cancelled
 		written      own             own             own       own       own
 		committed    committed       committed       committed committed committed
 		otherAnswer  stored          stored          stored    stored    stored
@@ -141,37 +141,37 @@ func TestTell(t *testing.T) {
 		unsaved      own             own             own       own       own
 		unsure       OUTCOME_UNKNOWN OUTCOME_UNKNOWN own       own       own`,
 		int(unsure)+1, int(Cancelled), func(found, ending int) string {
-			told, reason := tell(Ending(ending+1), saved(found))
-			if reason != "" && told != TellReason {
+			reply, reason := replyFor(Ending(ending+1), saveOutcome(found))
+			if reason != "" && reply != ReplyRefusal {
 				return "a reason with no refusal"
 			}
-			return orReason(names[told], reason)
+			return orReason(names[reply], reason)
 		})
 }
 
 func TestReplyFirst(t *testing.T) {
 	cells(t, `
-		           nothingElse takeover impatient leaseDoubt mustWait crowded
-		claimed    true        false    false     false      false    false
-		committed  true        true     true      true       false    false`,
-		2, 6, func(committed, n int) string {
-			return fmt.Sprint(replyFirst(standing{
-				committed: committed == 1, takeover: n == 1, impatient: n == 2, leaseDoubt: n == 3, mustWait: n == 4, crowded: n == 5,
+		           nothingElse takeover noWaiting leaseDoubt mustWait
+		claimed    true        false    false     false      false
+		committed  true        true     true      true       false`,
+		2, 5, func(committed, n int) string {
+			return fmt.Sprint(replyFirst(replyConditions{
+				committed: committed == 1, takeover: n == 1, noWaiting: n == 2, leaseDoubt: n == 3, mustWait: n == 4,
 			}))
 		})
 }
 
-func TestTellUnclaimed(t *testing.T) {
-	endings := [...]Ending{Answered, Undone, Broke, Doubted, Cancelled}
+func TestReplyForUnclaimed(t *testing.T) {
+	endings := [...]Ending{Answered, DidNothing, Broke, InDoubt, Cancelled}
 	for completed, table := range map[bool]string{false: `
-		             Answered          Undone            Broke             Doubted           Cancelled
+		             Answered          DidNothing            Broke             InDoubt           Cancelled
 		written      answered          undone            undone            doubted           undone
 		committed    committed         committed         committed         committed         committed
 		otherAnswer  stored            stored            stored            stored            stored
 		otherRunning IN_PROGRESS       IN_PROGRESS       IN_PROGRESS       doubted           IN_PROGRESS
 		otherUnknown OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   doubted           OUTCOME_UNKNOWN
 		unsaved      STORE_UNAVAILABLE STORE_UNAVAILABLE STORE_UNAVAILABLE doubted           STORE_UNAVAILABLE`, true: `
-		             Answered  Undone    Broke     Doubted   Cancelled
+		             Answered  DidNothing    Broke     InDoubt   Cancelled
 		written      answered  undone    broke     doubted   broke
 		committed    committed committed committed committed committed
 		otherAnswer  stored    stored    stored    stored    stored
@@ -180,9 +180,9 @@ func TestTellUnclaimed(t *testing.T) {
 		unsaved      broke     broke     broke     doubted   broke`,
 	} {
 		cells(t, table, int(unsaved)+1, len(endings), func(found, n int) string {
-			ending, told, reason := tellUnclaimed(endings[n], saved(found), completed)
-			own := map[Ending]string{Answered: "answered", Undone: "undone", Broke: "broke", Doubted: "doubted"}[ending]
-			return orReason(map[Tell]string{TellOwn: own, TellCommitted: "committed", TellStored: "stored"}[told], reason)
+			ending, reply, reason := replyForUnclaimed(endings[n], saveOutcome(found), completed)
+			own := map[Ending]string{Answered: "answered", DidNothing: "undone", Broke: "broke", InDoubt: "doubted"}[ending]
+			return orReason(map[Reply]string{ReplyOwn: own, ReplyCommitted: "committed", ReplyStored: "stored"}[reply], reason)
 		})
 	}
 }

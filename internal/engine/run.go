@@ -1,139 +1,157 @@
 package engine
 
 import (
+	"context"
 	"time"
 
 	"github.com/idempotency/idempotency/store"
 )
 
+// maxFailure bounds the error that a claim keeps, since listing reads all claims.
+const maxFailure = 32 << 10
+
 // run runs the handler under the call's claim, and saves how it ended.
 func (c *call) run() Result {
-	e := c.engine
 	if c.seen.record.State == store.Held {
 		c.events.send(Event{Decision: TakenOver, Why: "the earlier attempt's outcome is unknown, and the policy runs it again"})
 	}
 	c.waiter.end()
-	e.flights.markRunning(&c.flight)
+	c.engine.flights.markRunning(&c.flight)
 
-	l, a := c.lease, c.newAttempt()
+	l := c.lease
 	c.lease = nil
-	lastTry := c.Policy.Recovery == Refuse || c.Policy.Recovery == Rerun && !c.Policy.mayFollow(a.Number)
+	a := c.newAttempt(l)
+	lastAttempt := c.Policy.Recovery == Refuse || c.Policy.Recovery == Rerun && !c.Policy.mayRerun(a.Number)
+	concluded := false
 	defer func() {
-		if !l.ending() { // a panic or a Goexit
-			if a.end(); !l.unclaimed {
-				_, _ = e.saver.save(c.storeCtx, &c.events, l, l.abandoned(CausePanic, nil))
-			}
-			c.events.send(Event{Decision: LeftUnknown, Cause: CausePanic, NeedsOperator: lastTry && !l.unclaimed,
-				Panicked: true, Why: "the handler panicked"})
+		if !concluded && !l.saveBegun() {
+			c.concludePanic(a, lastAttempt)
 		}
 	}()
 	c.steps.awaitSaves()
 	ret, answer := c.Work.Run(a)
-	ret = weigh(ret, a.downstream.Load().doubt())
+	cancelled := a.end()
+	ret = applyDownstreamDoubt(ret, a.downstream.Load().doubt())
 	if s := a.steps.Load(); s != nil && c.steps == nil && ret == Response {
-		e.usualSteps.note(c.Method, s)
+		c.engine.stepPredictor.learn(c.Method, s.paths())
 	}
-
 	// A release would give the handler's downstream calls new keys.
-	ending := judge(ret, a.end(), c.Policy.Recovery == Rerun && a.downstream.Load() == nil)
+	repeatable := c.Policy.Recovery == Rerun && a.downstream.Load() == nil
+	ending := endingFor(ret, cancelled, repeatable)
+
+	var res Result
 	if l.unclaimed {
-		return c.concludeUnclaimed(l, ret, ending, answer)
+		res = c.concludeUnclaimed(l, ret, ending, answer)
+	} else {
+		res = c.conclude(l, ending, answer)
+		res.NeedsOperator = res.Cause != "" && (lastAttempt || ret == NeedsOperator)
 	}
-	res := c.conclude(l, ending, answer)
-	if res.Ending = ending; res.Tell == TellOwn && ending.Unknown() {
-		res.Cause, res.NeedsOperator = causes[ending], lastTry || ret == Stuck
-	}
+	concluded = true
 	return res
 }
 
-func (c *call) newAttempt() *Attempt {
-	a := &Attempt{Claim: c.lease.claim.public(c.id), Work: c.Work, lease: c.lease, engine: c.engine, events: c.events, caller: c.ctx}
-	a.steps.Store(c.steps)
-	a.start()
-	return a
-}
-
-// conclude makes the final write, and asks the rules what the caller gets.
+// conclude saves how the handler ended, and asks the rules what its caller gets.
 func (c *call) conclude(l *lease, ending Ending, answer Answer) Result {
-	e := c.engine
-	if res, ok := c.replyWhileSaving(l, ending, answer); ok {
-		return res
+	e, w := c.engine, c.finalWrite(l, ending, answer)
+	commit, committed := c.agreedCommit(l, ending)
+	if committed {
+		w.answer, w.next = nil, l.answered(commit.record)
 	}
-	next, rec, err := e.saver.saveEnding(c.storeCtx, &c.events, l, ending, answer)
-	found := l.outcome(next, rec, err)
-	if last := l.lastCommit(false); err != nil && last != nil {
-		if commit := c.replay(last); commit.Answer == nil || !c.Work.Agrees(commit.Answer) {
-			found = unsure
+	wait := ending != Answered || !replyFirst(replyConditions{
+		takeover: c.Policy.Recovery != Refuse, committed: committed, noWaiting: c.Policy.Wait == 0,
+		mustWait: e.saveFirst || l.replicated, leaseDoubt: l.inDoubt(),
+	})
+	waited := e.saver.save(w, wait)
+	if !waited {
+		c.steps.addSave(w)
+		if committed {
+			return commit
 		}
+		return Result{Reply: ReplyOwn, Ending: ending, record: w.next.Data}
 	}
-	told, reason := tell(ending, found)
-	for c.waiter.exclude(time.Since(l.claim.started)); reason == InProgress && c.pause(); told, reason = tell(ending, found) {
-		rec, err = e.saver.try(c.storeCtx, l, next)
-		if found = l.outcome(next, rec, err); err != nil {
-			found = otherUnknown
+
+	found, err := w.found, w.err
+	outcome := l.outcome(w.next, found, err)
+	if last := l.lastCommit(); err != nil && last != nil && !c.agrees(last) {
+		outcome = unsure
+	}
+	reply, reason := replyFor(ending, outcome)
+	c.waiter.exclude(time.Since(l.claim.started))
+	// The attempt that has taken the key over may yet give it back.
+	for reason == InProgress && c.pause() {
+		found, err = e.saver.try(context.WithoutCancel(c.ctx), &save{lease: l, next: w.next})
+		outcome = l.outcome(w.next, found, err)
+		if err != nil {
+			outcome = otherUnknown
 		}
+		reply, reason = replyFor(ending, outcome)
 	}
-	if ending == Answered && (found == otherAnswer || found == otherRunning || found == otherUnknown) {
+	if ending == Answered && (outcome == otherAnswer || outcome == otherRunning || outcome == otherUnknown) {
 		c.events.send(Event{Decision: SaveFailed, Why: whyDisplaced, Err: err})
 	}
-	return c.told(told, reason, next, rec, nil)
+	return c.resultAfterRun(ending, reply, reason, w.next, found)
 }
 
-// replyWhileSaving returns the result at once, if the rules allow that.
-func (c *call) replyWhileSaving(l *lease, ending Ending, answer Answer) (Result, bool) {
-	e := c.engine
-	if ending != Answered {
-		return Result{}, false
+// finalWrite returns the save that an ending calls for.
+func (c *call) finalWrite(l *lease, ending Ending, answer Answer) *save {
+	switch ending {
+	case Answered:
+		return &save{lease: l, answer: answer}
+	case DidNothing:
+		return &save{lease: l, next: l.restored()}
 	}
-	res, committed := c.agreedCommit(l, ending)
-	if !replyFirst(standing{
-		takeover: c.Policy.Recovery != Refuse, committed: committed, impatient: c.Policy.Wait == 0,
-		mustWait: e.saveFirst || l.replicated, leaseDoubt: l.inDoubt(), crowded: e.behind.crowded(answer.Size()),
-	}) {
-		return Result{}, false
+	var failure []byte
+	if answer.Size() <= maxFailure {
+		failure, _ = sealAnswer(c.engine.keys, l.id, Sum{}, answer) // the key is unknown without it too
 	}
-	// An answer that has been sent must not have to queue for its save.
-	leave, entered := e.saver.gate.tryEnter(c.Scope, answer.Size())
-	if !entered {
-		return Result{}, false
-	}
-	defer func() {
-		if !l.ending() { // its encoding panicked
-			leave()
-		}
-	}()
-	if !committed {
-		res = Result{Tell: TellOwn, record: e.saver.seal(&c.events, l, answer)}
-	}
-	e.behind.save(lateSave{c.storeCtx, c.events, l, res.record, leave, c.steps.saving()}, committed)
-	return res, true
+	return &save{lease: l, next: l.unknown(causes[ending], failure)}
 }
 
-// agreedCommit returns the answer that the handler's transaction took, if the
-// handler then returned the same, which is its word that it has committed.
+// concludePanic runs while a panic or a Goexit is on its way out of the handler.
+func (c *call) concludePanic(a *Attempt, lastAttempt bool) {
+	a.end()
+	l := a.lease
+	if !l.unclaimed {
+		c.engine.saver.save(&save{lease: l, next: l.unknown(CausePanic, nil)}, true)
+	}
+	c.events.send(Event{Decision: LeftUnknown, Cause: CausePanic, NeedsOperator: lastAttempt && !l.unclaimed,
+		Panicked: true, Why: "the handler panicked"})
+}
+
+// agreedCommit returns the answer that the handler's transaction took, if the handler
+// then returned the same.
 func (c *call) agreedCommit(l *lease, ending Ending) (Result, bool) {
-	last := l.lastCommit(true)
-	if last == nil || ending != Answered {
+	taken := l.takenCommit()
+	if taken == nil || ending != Answered {
 		return Result{}, false
 	}
-	res := c.replay(last)
-	res.Tell, res.Ending = TellCommitted, Answered
+	res := c.replay(taken)
+	res.Reply, res.Ending = ReplyCommitted, Answered
 	return res, res.Answer != nil && c.Work.Agrees(res.Answer)
 }
 
-// told is the result for what the rules have said, after a write of next found rec.
-func (c *call) told(told Tell, reason Reason, next, rec store.Record, cause error) Result {
-	switch {
-	case told == TellReason:
-		return refused(reason, cause)
-	case told == TellOwn && next.State == store.Done && cause == nil:
-		return Result{Tell: TellOwn, record: next.Data}
-	case told == TellOwn:
-		return Result{Tell: TellOwn}
+func (c *call) agrees(commit []byte) bool {
+	answer := c.replay(commit).Answer
+	return answer != nil && c.Work.Agrees(answer)
+}
+
+// resultAfterRun builds the reply that the rules have chosen. The final write was of
+// next, and left found in the store.
+func (c *call) resultAfterRun(ending Ending, reply Reply, reason Reason, next, found store.Record) (res Result) {
+	switch reply {
+	case ReplyRefusal:
+		res = refused(reason, nil)
+	case ReplyOwn:
+		res = Result{Reply: ReplyOwn, Cause: causes[ending]}
+		if next.State == store.Done {
+			res.record = next.Data
+		}
+	case ReplyStored:
+		res = c.replay(found.Data)
+	case ReplyCommitted:
+		res = c.replay(found.Data)
+		res.Reply = ReplyCommitted
 	}
-	res := c.replay(rec.Data)
-	if told == TellCommitted {
-		res.Tell = TellCommitted
-	}
+	res.Ending = ending
 	return res
 }

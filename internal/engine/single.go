@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"errors"
 
 	"github.com/idempotency/idempotency/store"
@@ -14,22 +15,23 @@ var ErrNoCommit = errors.New("the handler succeeded without Complete, which With
 // if a free key needs one after all: because only a claim can show it to be
 // forgotten, or because the store says so.
 func (c *call) skipClaim() bool {
-	h := c.past()
-	if !h.firstSent.IsZero() && forgettable(h.firstSent, h.vouchedSince, c.Policy.TTL) || h.err != nil {
+	h := c.history()
+	if !h.firstSent.IsZero() && mayBeForgotten(h.firstSent, h.vouchedSince, c.Policy.TTL) || h.err != nil {
 		return false
 	}
-	// The look spares a retry a run that would be rolled back. An engine's first one
+	// The read spares a retry a run that would be rolled back. An engine's first one
 	// also learns whether its store can do without claims.
-	if e := c.engine; !h.first || !e.claimsOptional.Load() {
+	if !h.first || !c.engine.claimsOptional.Load() {
 		before := c.seen.record
-		if c.read(e.store.get(c.storeCtx, c.id)); c.seen.state != free {
+		c.observe(c.store.get(c.ctx, c.id))
+		if c.seen.state != free {
 			return true
 		}
 		if c.seen.record.NeedsClaim {
 			c.seen.record = before
 			return false
 		}
-		e.claimsOptional.Store(true)
+		c.engine.claimsOptional.Store(true)
 	}
 	c.lease = c.newLease()
 	c.lease.unclaimed, c.lease.expires = true, h.expires
@@ -37,39 +39,38 @@ func (c *call) skipClaim() bool {
 	return true
 }
 
-// concludeUnclaimed is conclude for a handler that ran with no claim. Nothing is
-// retried in the background, since the key's state does not rest on it.
+// concludeUnclaimed is conclude for a handler that ran with no claim.
 func (c *call) concludeUnclaimed(l *lease, ret Return, ending Ending, answer Answer) Result {
-	l.stop()
 	if res, ok := c.agreedCommit(l, ending); ok {
 		return res
 	}
-	var next, rec store.Record
-	var err error
+	w := &save{lease: l}
 	switch {
 	case ret == Response:
-		next = l.abandoned(CauseError, nil) // its effects are not tied to a record
+		w.next = l.unknown(CauseError, nil) // its effects are not tied to a record
+		c.engine.saver.save(w, true)
 	case ending == Answered:
-		next = l.answered(c.engine.saver.seal(&c.events, l, answer))
-	}
-	if next.State == store.Absent {
-		rec, err = c.engine.store.Get(c.engine.store.detached(c.storeCtx), c.id)
-	} else {
-		rec, err = c.engine.saver.try(c.storeCtx, l, next)
+		w.answer = answer
+		c.engine.saver.save(w, true)
+	default: // There is nothing to save, but the transaction or a duplicate may have committed.
+		w.found, w.err = c.store.get(context.WithoutCancel(c.ctx), c.id)
 	}
 
-	found := l.outcome(next, rec, err)
-	if errors.Is(err, store.ErrBusy) {
-		found = otherRunning // in a transaction that has not ended
+	outcome := l.outcome(w.next, w.found, w.err)
+	if errors.Is(w.err, store.ErrBusy) {
+		outcome = otherRunning // in a transaction that has not ended
 	}
-	if ret == Response && found != committed && found != otherAnswer {
-		c.events.send(Event{Decision: SaveFailed, Why: ErrNoCommit.Error(), Err: err})
+	if ret == Response && outcome != committed && outcome != otherAnswer {
+		c.events.send(Event{Decision: SaveFailed, Why: ErrNoCommit.Error(), Err: w.err})
 		return Result{Reason: OutcomeUnknown, Err: ErrNoCommit, Ending: Broke, Cause: CauseError, NeedsOperator: true}
 	}
-	ending, told, reason := tellUnclaimed(ending, found, l.lastCommit(true) != nil)
-	res := c.told(told, reason, next, rec, err)
-	if res.Ending = ending; told == TellOwn && ending.Unknown() {
-		res.Cause = causes[ending]
+	ending, reply, reason := replyForUnclaimed(ending, outcome, l.takenCommit() != nil)
+	res := c.resultAfterRun(ending, reply, reason, w.next, w.found)
+	if reply == ReplyRefusal {
+		res.Err = w.err
+	}
+	if w.err != nil {
+		res.record = nil
 	}
 	return res
 }

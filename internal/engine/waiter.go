@@ -27,15 +27,16 @@ type waiter struct {
 	limit  time.Duration
 
 	since, until time.Time // zero unless it is waiting
-	// lookBy ends the call's first look at the store, if that began behind
-	// another call.
-	lookBy time.Time
+	// firstReadBy is set for a call that began as a follower. If it then has to ask the
+	// store itself, the time that it has followed counts towards the store timeout.
+	firstReadBy time.Time
 }
 
-// firstLook limits a store call to what is left of the time for the first look.
-func (w *waiter) firstLook(ctx context.Context) (context.Context, context.CancelFunc) {
-	by := w.lookBy
-	if w.lookBy = (time.Time{}); by.IsZero() {
+// limitFirstRead applies firstReadBy, once.
+func (w *waiter) limitFirstRead(ctx context.Context) (context.Context, context.CancelFunc) {
+	by := w.firstReadBy
+	w.firstReadBy = time.Time{}
+	if by.IsZero() {
 		return ctx, func() {}
 	}
 	return context.WithDeadline(ctx, by)
@@ -46,7 +47,8 @@ func (w *waiter) exclude(d time.Duration) { w.limit += d }
 
 // left starts the wait if need be, and returns what remains of it.
 func (w *waiter) left(ctx context.Context) time.Duration {
-	if w.lookBy = (time.Time{}); w.since.IsZero() {
+	w.firstReadBy = time.Time{}
+	if w.since.IsZero() {
 		w.since, w.until = time.Now(), w.from.Add(w.limit)
 		if deadline, ok := ctx.Deadline(); ok {
 			// The refusal needs time to reach the caller.

@@ -156,7 +156,7 @@ func (f *RequestFunc[T]) fit(input protoreflect.MessageDescriptor) (fits, known 
 	return f.accepts(dynamicpb.NewMessage(input)) || err == nil && f.accepts(AsGoValue(mt.New().Interface())), err == nil
 }
 
-// surelyTakesAny is takesAny without the benefit of the doubt.
+// surelyTakesAny is takesAny, but a request whose Go type is not linked in does not count.
 func (f *RequestFunc[T]) surelyTakesAny(methods []protoreflect.MethodDescriptor) bool {
 	return slices.ContainsFunc(methods, func(md protoreflect.MethodDescriptor) bool {
 		fits, _ := f.fit(md.Input())

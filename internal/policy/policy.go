@@ -120,8 +120,8 @@ func (p *Policy) bind(input protoreflect.MessageDescriptor, req any, reconcilerF
 		p.Reconciler, p.Recovery = nil, engine.Refuse
 	}
 	if !p.KeyFunc.takes(input, req) {
-		// One that fits no linked method is a slip, which would leave calls without a
-		// key, unless it is for a service that is not linked. Only a call can show that.
+		// A function that fits no linked method is a mistake, and would leave calls without a
+		// key. It may be meant for a service that is not linked, so this waits for a request.
 		if p.keyFuncMustFit || req != nil && !p.KeyFunc.surelyTakesAny(linkedMethods()) {
 			return p.KeyFunc.misfit()
 		}

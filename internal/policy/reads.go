@@ -64,7 +64,8 @@ func bytesFields(b []byte) iter.Seq2[protowire.Number, []byte] {
 	return func(yield func(protowire.Number, []byte) bool) {
 		for number, typ, n := protowire.ConsumeField(b); n > 0; number, typ, n = protowire.ConsumeField(b) {
 			value, _ := protowire.ConsumeBytes(b[protowire.SizeTag(number):n])
-			if b = b[n:]; typ == protowire.BytesType && !yield(number, value) {
+			b = b[n:]
+			if typ == protowire.BytesType && !yield(number, value) {
 				return
 			}
 		}

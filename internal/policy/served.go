@@ -42,15 +42,18 @@ func (s *Set) CheckServed(services map[string]grpc.ServiceInfo, others []string)
 		p, served := s.Resolve(method, nil), Served{Method: method}
 		kind, onGRPC := kinds[method]
 		md := findMethod(method, nil)
-		switch errs = append(errs, p.Err); {
+		errs = append(errs, p.Err)
+		switch {
 		case p.Off:
 			served.Summary = "off"
 		case !onGRPC && md != nil && (md.IsStreamingClient() || md.IsStreamingServer()):
-			if served.Summary = "not guarded: a stream that grpc-go does not serve"; p.Named {
+			served.Summary = "not guarded: a stream that grpc-go does not serve"
+			if p.Named {
 				errs = append(errs, fmt.Errorf("%s: a stream can be guarded only on a grpc-go server", method))
 			}
 		case kind.IsClientStream:
-			if served.Summary = "not guarded: a client stream"; p.Named {
+			served.Summary = "not guarded: a client stream"
+			if p.Named {
 				errs = append(errs, fmt.Errorf("%s: %w", method, errClientStream))
 			}
 		case kind.IsServerStream && !p.Named:

@@ -25,7 +25,8 @@ func (s *Set) ForStream(method string, server any) *Policy {
 	}
 	p := s.Resolve(method, req)
 	p.SingleTransaction = false // which a wider scope gave for its unary methods
-	if p.request = mt; mt == nil && p.Err == nil {
+	p.request = mt
+	if mt == nil && p.Err == nil {
 		p.Err = fmt.Errorf("%s: the type of the stream's request is unknown; link in its service's descriptor", method)
 	}
 	p, _ = s.streams.Add(method, p, maxCached)

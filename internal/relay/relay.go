@@ -126,7 +126,8 @@ func (r *Relay) pump() {
 		if r.lost == nil {
 			r.lost, r.delivered = err, r.delivered+length-len(backlog.Rest())
 		}
-		if r.trim(); r.progress != nil {
+		r.trim()
+		if r.progress != nil {
 			close(r.progress)
 			r.progress = nil
 		}
@@ -139,7 +140,8 @@ func (r *Relay) pump() {
 func (r *Relay) Seal() (log []byte, size int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.sealed = true; r.size > r.Limit {
+	r.sealed = true
+	if r.size > r.Limit {
 		return nil, r.size
 	}
 	return r.log, r.size

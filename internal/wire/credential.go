@@ -15,13 +15,14 @@ var (
 	placeToken = regexp.MustCompile(`(^|[-_.]|next)(page|continuation|sync)[-_.]?token`)
 )
 
-// IsCredential judges metadata by its name.
+// IsCredential reports whether metadata of that name may hold a credential.
 func IsCredential(name string) bool {
-	is, known := judged.Snapshot()[name]
+	is, known := isCredential.Snapshot()[name]
 	if !known {
-		is, _ = judged.Add(name, credential.MatchString(placeToken.ReplaceAllString(strings.ToLower(name), "-")), 1024)
+		is, _ = isCredential.Add(name, credential.MatchString(placeToken.ReplaceAllString(strings.ToLower(name), "-")), 1024)
 	}
 	return is
 }
 
-var judged cow.Map[string, bool]
+// isCredential remembers the result for each name.
+var isCredential cow.Map[string, bool]

@@ -1,7 +1,6 @@
 package wire
 
 import (
-	"errors"
 	"maps"
 	"net/http"
 	"slices"
@@ -17,17 +16,14 @@ import (
 // firstSentHeader is from OASIS Repeatable Requests.
 const firstSentHeader = "Repeatability-First-Sent"
 
-// ageHeaderHTTP is [AgeHeader] as net/http spells it.
-var ageHeaderHTTP = http.CanonicalHeaderKey(AgeHeader)
-
 // IsRead reports whether r's key, if it has one, is to be ignored.
 func IsRead(r *http.Request) bool {
 	return r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions
 }
 
-// StripHTTP is [Strip] for HTTP headers.
+// StripHTTP returns a copy of h without what [Strip] takes out.
 func StripHTTP(h http.Header, keyHeader string) http.Header {
-	names := stripped(keyHeader)
+	h, names := h.Clone(), stripped(keyHeader)
 	maps.DeleteFunc(h, func(name string, _ []string) bool {
 		same := func(other string) bool { return strings.EqualFold(name, other) }
 		return same(firstSentHeader) || slices.ContainsFunc(names[:], same)
@@ -35,30 +31,9 @@ func StripHTTP(h http.Header, keyHeader string) http.Header {
 	return h
 }
 
-// WithHTTPAge returns h, or a copy of it whose [AgeHeader] allows for a date.
-func WithHTTPAge(h http.Header) (http.Header, error) {
-	if h[firstSentHeader] == nil {
-		return h, nil
-	}
-	age, err := HTTPAge(h)
-	if err == nil {
-		h = maps.Clone(h)
-		h[ageHeaderHTTP] = []string{FormatAge(age)}
-	}
-	return h, err
-}
-
-// HTTPAge returns how long ago an HTTP caller says that it first sent its key,
-// in [AgeHeader] or as a date. A date rests on the caller's clock.
+// HTTPAge returns how long ago an HTTP caller says that it first sent its key.
 func HTTPAge(h http.Header) (time.Duration, error) {
-	age, err := ParseAge(h.Values(ageHeaderHTTP))
-	for _, value := range h.Values(firstSentHeader) {
-		date, bad := http.ParseTime(strings.TrimSpace(value))
-		if bad != nil {
-			return 0, errors.New(firstSentHeader + ` is not an HTTP date, such as "Sat, 02 Jan 2027 15:04:05 GMT"`)
-		}
-		age = max(age, time.Since(date).Abs())
-	}
+	age, _, err := HTTPHeaders(h).Age()
 	return age, err
 }
 

@@ -43,7 +43,8 @@ func ParseKey(value string) (string, error) {
 	key := strings.TrimSpace(value)
 	if len(key) >= 2 && key[0] == '"' && key[len(key)-1] == '"' {
 		var err error
-		if key, err = unquote(key[1 : len(key)-1]); err != nil {
+		key, err = unquote(key[1 : len(key)-1])
+		if err != nil {
 			return "", err
 		}
 	}

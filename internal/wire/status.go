@@ -35,7 +35,8 @@ func StatusOf(err error) *status.Status {
 	st := ConnectStatus(err)
 	if st == nil {
 		var ok bool
-		if st, ok = status.FromError(err); !ok {
+		st, ok = status.FromError(err)
+		if !ok {
 			return status.FromContextError(err)
 		}
 	}

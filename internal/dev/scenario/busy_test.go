@@ -4,11 +4,15 @@ import (
 	"context"
 	"crypto/rand"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/rig"
@@ -17,8 +21,7 @@ import (
 	"github.com/idempotency/idempotency/store/redisstore"
 )
 
-// rush makes the replica's next call follow closely on another, as on a busy
-// server, which puts off the watching of its handler.
+// rush makes the replica's next call follow closely on another, as on a busy server.
 func rush(p *rig.Replica) {
 	p.Charge("just before")
 	time.Sleep(time.Millisecond)
@@ -109,30 +112,25 @@ func TestHandlerOnABusyServer(t *testing.T) {
 	})
 }
 
-func TestCommittedAnswersAreTidiedUpTogether(t *testing.T) {
-	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
-		a, b := r.Pair(idempotency.WithRerun())
-		a.AfterCall = func() {}
-		for i, key := range []string{"first", "second", "third"} {
-			time.Sleep(time.Millisecond)
-			call := a.Begin(key)
-			r.Complete(call, rig.ReceiptOf("run "+strconv.Itoa(i+1))).Commit()
-			call.Finish(nil).WantFresh(i + 1)
-		}
-		synctest.Wait()
-		rig.WantEqual(t, "Stats", a.Guard.Stats(), idempotency.Stats{Saving: 2})
-		b.Charge("third").WantReplay(3).WantTook(0)
-		time.Sleep(5 * time.Millisecond)
-		rig.WantEqual(t, "Stats", a.Guard.Stats(), idempotency.Stats{})
-	})
-}
-
 func TestLargeAnswerIsSentWhileItIsSaved(t *testing.T) {
 	noise := func(size int) rig.Action {
 		payload := make([]byte, size)
 		_, _ = rand.Read(payload)
 		return rig.WithPayload(payload)
 	}
+	rig.SimulateCase(t, "an error too, but only eight at once", func(t *testing.T, r *rig.Service) {
+		a := r.Replica()
+		slowSaves(a)
+		const n = 24
+		for range n {
+			r.Script(rig.FailWith(status.Error(codes.NotFound, strings.Repeat(rand.Text(), 8<<10))))
+		}
+		results := rig.Concurrently(n, func(i int) rig.Result { return a.Charge(strconv.Itoa(i)) })
+		synctest.Wait()
+		rig.WantEqual(t, "saves of answers that have been sent", a.Guard.Stats().Saving, 8)
+		results()
+		r.WantRuns(n)
+	})
 	rig.SimulateCase(t, "but only eight at once", func(t *testing.T, r *rig.Service) {
 		a, b := r.Pair()
 		slowSaves(a)

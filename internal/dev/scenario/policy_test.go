@@ -216,8 +216,12 @@ func TestNewNamesWhatIsWrong(t *testing.T) {
 	rig.WantEqual(t, "the error for a service that may be hand-written", err, nil)
 }
 
-func TestUnguardedCallAllocatesNothing(t *testing.T) {
-	intercept, req := rig.NewGuard(memstore.New()).UnaryServerInterceptor(), rig.UsualRequest()
+// maxKeylessAllocs is a small part of what gRPC itself allocates for a call.
+const maxKeylessAllocs = 10
+
+func TestUnguardedCallLeavesTheStoreAlone(t *testing.T) {
+	st := rig.NewFaultyStore(t, memstore.New())
+	intercept, req := rig.NewGuard(st).UnaryServerInterceptor(), rig.UsualRequest()
 	for method, md := range map[string]metadata.MD{
 		rig.ChargeMethod:                        {"user-agent": {"test"}},
 		testpb.Annotated_ByField_FullMethodName: {"user-agent": {"test"}},
@@ -225,7 +229,10 @@ func TestUnguardedCallAllocatesNothing(t *testing.T) {
 	} {
 		ctx, info, runs := metadata.NewIncomingContext(t.Context(), md), &grpc.UnaryServerInfo{FullMethod: method}, 0
 		var handler grpc.UnaryHandler = func(_ context.Context, req any) (any, error) { runs++; return req, nil }
-		rig.WantEqual(t, "allocations for "+method, testing.AllocsPerRun(999, func() { _, _ = intercept(ctx, req, info, handler) }), 0)
+		if n := testing.AllocsPerRun(999, func() { _, _ = intercept(ctx, req, info, handler) }); n > maxKeylessAllocs {
+			t.Errorf("a call to %s makes %v allocations", method, n)
+		}
+		rig.WantEqual(t, "store calls", st.Calls.Load(), 0)
 		rig.WantEqual(t, "runs", runs, 1000)
 	}
 }

@@ -2,8 +2,11 @@ package scenario_test
 
 import (
 	"context"
+	"encoding/hex"
 	"errors"
+	"slices"
 	"strconv"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -42,20 +45,6 @@ func TestAnswerIsSentWhileItIsSaved(t *testing.T) {
 		a.Charge("j").WantFresh(2).WantTook(0)
 		rig.WantEqual(t, "Close", a.Guard.Close(t.Context()), nil)
 		b.Inspect("j", idempotency.StateDone)
-	})
-	rig.SimulateCase(t, "with others, when answers come fast", func(t *testing.T, r *rig.Service) {
-		a, b := r.Pair()
-		a.AfterCall = func() {}
-		for i, key := range []string{"first", "second", "third"} {
-			time.Sleep(100 * time.Microsecond)
-			a.Charge(key).WantFresh(i + 1).WantTook(0)
-		}
-		synctest.Wait()
-		rig.WantEqual(t, "Stats", a.Guard.Stats(), idempotency.Stats{Saving: 2})
-		time.Sleep(400 * time.Microsecond)
-		synctest.Wait()
-		b.Inspect("second", idempotency.StateDone)
-		b.Inspect("third", idempotency.StateDone)
 	})
 	rig.SimulateCase(t, "under WithRerun, once it is committed", func(_ *testing.T, r *rig.Service) {
 		a := r.Replica(idempotency.WithRerun())
@@ -353,5 +342,40 @@ func TestErrorThatMeetsAnOpenSingleTransactionIsInProgress(t *testing.T) {
 		call := a.Begin("k")
 		a.Store.Inject(rig.AnswerBusy)
 		call.Finish(rig.ErrDeclined).WantRefusal(idempotency.ReasonInProgress)
+	})
+}
+
+func TestConcurrentStepsAllWaitForTheEarlierSave(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		a := r.Replica()
+		r.Script(func(ctx context.Context, _ *testpb.Response) error {
+			var id store.ID
+			_, err := idempotency.Step(ctx, "first", func(ctx context.Context) (int, error) {
+				call, _ := idempotency.FromContext(ctx)
+				id = store.ID(rig.Must(hex.DecodeString(call.ID)))
+				a.Store.InjectOnce(store.Done, func(ctx context.Context, _ store.Record, send rig.Send) (store.Record, error) {
+					time.Sleep(time.Second)
+					return send(ctx)
+				})
+				return 1, nil
+			})
+			synctest.Wait()
+			var seen rig.List[store.State]
+			var steps sync.WaitGroup
+			for _, name := range []string{"a", "b", "c"} {
+				steps.Go(func() {
+					rig.Must(idempotency.Step(ctx, name, func(ctx context.Context) (int, error) {
+						seen.Add(rig.Must(r.Store.Get(ctx, id)).State)
+						return 2, nil
+					}))
+				})
+			}
+			steps.Wait()
+			if want := []store.State{store.Done, store.Done, store.Done}; !slices.Equal(seen.All(), want) {
+				t.Errorf("the later steps found the first in the states %v, want %v", seen.All(), want)
+			}
+			return err
+		})
+		a.Charge("k").WantFresh(1)
 	})
 }

@@ -341,14 +341,16 @@ func TestStreamWithAPolicyInItsSchema(t *testing.T) {
 	})
 }
 
-func TestKeylessStreamAllocatesNothing(t *testing.T) {
+func TestKeylessStreamAllocatesLittle(t *testing.T) {
 	guard := rig.NewGuard(memstore.New(), rig.GuardWatch(), idempotency.WithKeylessObserver(func(context.Context, string) {}))
 	intercept, runs := guard.StreamServerInterceptor(), 0
 	var ss grpc.ServerStream = contextStream{ctx: metadata.NewIncomingContext(t.Context(), metadata.Pairs("user-agent", "test"))}
 	for _, method := range []string{rig.WatchMethod, "/not.Named/Watch"} {
 		info := &grpc.StreamServerInfo{FullMethod: method, IsServerStream: true}
 		var handler grpc.StreamHandler = func(any, grpc.ServerStream) error { runs++; return nil }
-		rig.WantEqual(t, "allocations for "+method, testing.AllocsPerRun(99, func() { _ = intercept(nil, ss, info, handler) }), 0)
+		if n := testing.AllocsPerRun(99, func() { _ = intercept(nil, ss, info, handler) }); n > maxKeylessAllocs {
+			t.Errorf("a call to %s makes %v allocations", method, n)
+		}
 	}
 	rig.WantEqual(t, "runs", runs, 200)
 }

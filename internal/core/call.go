@@ -1,0 +1,207 @@
+package core
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/protoadapt"
+
+	"github.com/idempotency/idempotency/internal/engine"
+	"github.com/idempotency/idempotency/internal/fingerprint"
+	"github.com/idempotency/idempotency/internal/policy"
+	"github.com/idempotency/idempotency/internal/wire"
+)
+
+// call is a keyed call, an operation or a step, as the engine's [engine.Work].
+type call struct {
+	engine.Request
+	guard     *Guard
+	policy    *policy.Policy
+	transport Transport
+	ctx       context.Context // the caller's
+	sum       fingerprint.Sum
+
+	// own is what the handler has produced, once it has run.
+	own Answer
+	// stopped is the error of a step that keeps this run from going on.
+	stopped atomic.Pointer[ResultError]
+}
+
+func (g *Guard) newCall(ctx context.Context, in Call) *call {
+	c := &call{guard: g, policy: in.Policy, transport: in.Transport, ctx: ctx}
+	c.Request = engine.Request{Policy: &in.Policy.Policy, Work: c, Arrived: time.Now()}
+	c.Method = cmp.Or(in.Policy.RecordName(), in.Method)
+	return c
+}
+
+// run takes a call whose identity is known through the engine. The handler's context
+// comes from ctx.
+func (c *call) run(ctx context.Context) Reply {
+	sum, err := c.transport.Fingerprint()
+	if err != nil {
+		return c.refuse(&refusal{status: wire.StatusOf(err)})
+	}
+	c.sum, c.Sum = sum, engine.Sum{sum.Sorted, sum.GoOrder}
+	c.Arrived = time.Now() // a slow upload is not time spent waiting
+	return c.reply(c.guard.Engine.Do(ctx, &c.Request))
+}
+
+// Matches implements [engine.Work].
+func (c *call) Matches(stored engine.Sum) bool {
+	return c.sum.Matches(fingerprint.Sum{Sorted: stored[0], GoOrder: stored[1]})
+}
+
+// Run implements [engine.Work].
+func (c *call) Run(a *engine.Attempt) (engine.Return, engine.Answer) {
+	answer, err := c.transport.Run(a)
+	ret, st := c.classify(err, a.Number > 1)
+	answer.Status = st
+	// Only a stream keeps its body beside an error, and only if that error is its answer.
+	if st != nil && (!answer.Stream || ret != engine.DefiniteError) {
+		answer.Body = Body{}
+	}
+	c.own = answer
+	return ret, c.encoder(answer)
+}
+
+// Agrees implements [engine.Work].
+func (c *call) Agrees(committed []byte) bool {
+	stored, err := DecodeAnswer(committed)
+	switch own := c.own; {
+	case err != nil || own.Status != nil:
+		return false
+	case own.Message == nil:
+		return own.Unstorable == nil && own.Type == stored.Type && bytes.Equal(own.Bytes, stored.Bytes)
+	default:
+		m := own.Message.ProtoReflect().New().Interface()
+		return Unmarshal(stored.Bytes, m) == nil && proto.Equal(m, own.Message)
+	}
+}
+
+// Reconcile implements [engine.Work].
+func (c *call) Reconcile(a *engine.Attempt) (engine.Verdict, error) {
+	var v policy.Verdict
+	var reconcilerErr error
+	err := c.transport.Request(a, func(ctx context.Context, req any) { v, reconcilerErr = c.policy.Reconciler.Call(ctx, req) })
+	if err := cmp.Or(err, reconcilerErr); err != nil {
+		return engine.Verdict{}, err
+	}
+	return c.guard.Verdict(v, c.policy, c.transport.Encode)
+}
+
+// Verdict gives the engine what a reconciler or an operator has found out. It fails if v
+// is malformed, or if encode refuses its result.
+func (g *Guard) Verdict(v policy.Verdict, p *policy.Policy, encode func(any) (Answer, error)) (_ engine.Verdict, err error) {
+	if v.Finding != engine.FoundAnswer {
+		return engine.Verdict{Finding: v.Finding}, v.Err
+	}
+	answer := Answer{Status: v.Status}
+	if v.Status == nil {
+		answer, err = encode(v.Response)
+	}
+	return engine.Verdict{Finding: v.Finding, Answer: newEncoder(answer, p.MaxAnswer, g.Encrypted), Code: uint32(v.Status.Code())}, err
+}
+
+func (c *call) encoder(a Answer) *encoder {
+	return newEncoder(a, c.policy.MaxAnswer, c.guard.Encrypted)
+}
+
+// reply turns the engine's result into what the caller gets, and reports how the call ended.
+func (c *call) reply(res engine.Result) Reply {
+	switch {
+	case res.Reply == engine.ReplyOwn:
+		return c.replyOwn(res)
+	case res.Reason == engine.OutcomeUnknown:
+		return c.refuseUnknown(res)
+	case res.Answer != nil:
+		return c.replyStored(res)
+	case res.Reply == engine.ReplyCommitted && c.own.Status == nil: // but too large to keep
+		return c.replyOwn(res)
+	default:
+		return c.refuse(refusalFor(res.Reason, res.Err))
+	}
+}
+
+// endings has the event for each way in which a handler can end.
+var endings = [...]engine.Event{
+	engine.Answered:   {Decision: engine.Executed, Why: "what the handler returned is the answer"},
+	engine.DidNothing: {Decision: engine.Released, Why: "the handler returned NotExecuted or a retryable code"},
+	engine.Broke:      {Decision: engine.LeftUnknown, Why: "the handler's code does not say whether it took effect"},
+	engine.InDoubt:    {Decision: engine.LeftUnknown, Why: "the handler returned OutcomeUnknown, or passed up a downstream doubt"},
+	engine.Cancelled:  {Decision: engine.LeftUnknown, Why: "the handler failed after it was cancelled"},
+}
+
+// replyOwn gives the caller what its own handler returned. An error goes as a status, not
+// as the handler's error value. Otherwise an outer interceptor that acted on that value
+// would make the first answer differ from its replays.
+func (c *call) replyOwn(res engine.Result) Reply {
+	r, e := Reply{Answer: c.own, Own: true, Final: res.Ending == engine.Answered}, endings[res.Ending]
+	if res.Ending.Unknown() {
+		r.Answer = Answer{Status: unknownStatus(res.Cause, c.own.Status)}
+		e.Reason, e.Cause, e.NeedsOperator = engine.OutcomeUnknown, res.Cause, res.NeedsOperator
+	}
+	e.Size = res.Size()
+	return c.end(r, e)
+}
+
+// replyStored gives the caller an answer from a record.
+func (c *call) replyStored(res engine.Result) Reply {
+	a, err := DecodeAnswer(res.Answer)
+	if err == nil {
+		err = c.transport.Decode(&a)
+	}
+	if wire.ReasonIn(err) != "" {
+		return c.refuse(&refusal{status: wire.StatusOf(err)})
+	}
+	if err != nil {
+		return c.refuse(refusalFor(engine.ResultLost, err))
+	}
+	if res.Reply == engine.ReplyCommitted {
+		if !c.guard.Encrypted { // The record lacks the credentials, which the first caller still gets.
+			a.Header, a.Trailer = withCredentialsOf(a.Header, c.own.Header), withCredentialsOf(a.Trailer, c.own.Trailer)
+		}
+		return c.end(Reply{Answer: a, Final: true}, engine.Event{Decision: engine.Executed, Why: "the handler committed its answer", Size: res.Size()})
+	}
+	if c.policy.RejectDuplicates && a.Status == nil {
+		r := refusalFor(engine.Duplicate, nil)
+		if a.Message != nil {
+			r.status = wire.WithDetail(r.status, protoadapt.MessageV1Of(a.Message))
+		}
+		return c.refuse(r)
+	}
+	return c.end(Reply{Answer: a, Replayed: true, Final: true}, engine.Event{Decision: engine.Replayed, Why: "the key already has an answer", Size: res.Size()})
+}
+
+// refuseUnknown gives the error that the key's handler broke with, if that was kept.
+func (c *call) refuseUnknown(res engine.Result) Reply {
+	r := refusalFor(res.Reason, res.Err)
+	if errors.Is(res.Err, engine.ErrNoCommit) {
+		r.status = unknownStatus(res.Cause, status.New(codes.Internal, "idempotency: "+res.Err.Error()))
+	}
+	e := r.event()
+	e.Cause, e.NeedsOperator = res.Cause, res.NeedsOperator
+	if a, err := DecodeAnswer(res.Answer); err == nil && a.Status != nil {
+		r.status = unknownStatus(res.Cause, a.Status)
+	}
+	return c.end(Reply{Answer: Answer{Status: r.status}}, e)
+}
+
+func (c *call) refuse(r *refusal) Reply {
+	e := r.event()
+	advice, known := wire.Refusals[e.Reason]
+	return c.end(Reply{Answer: Answer{Status: r.status}, Final: known && advice.Retry == wire.Never, retryAfter: advice.Delay}, e)
+}
+
+// end reports the event that ends the call, and returns r.
+func (c *call) end(r Reply, e engine.Event) Reply {
+	e.Identity, e.Final, e.Code, e.Duration = c.Identity, c.Step == "", uint32(r.Status.Code()), time.Since(c.Arrived)
+	c.guard.Report(c.ctx, e)
+	return r
+}

@@ -1,0 +1,180 @@
+package engine
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/idempotency/idempotency/internal/cow"
+	"github.com/idempotency/idempotency/internal/envelope"
+	"github.com/idempotency/idempotency/store"
+)
+
+var (
+	errStepsExpired    = errors.New("the call is older than its TTL, so its finished steps are no longer known")
+	errIndexUnreadable = errors.New("the list of the call's steps cannot be read")
+)
+
+// stepIndex is a journal of the paths of a call's steps, for operators. A step's path
+// is there before the step runs. The index also records when the call first began, so
+// that this is known after a release. An entry is: began(Unix ms) path...
+type stepIndex struct {
+	call *Attempt
+
+	mu      sync.Mutex // held during store calls
+	journal journal
+	loaded  bool
+	listed  map[string]bool
+	began   time.Time
+	earlier bool // another attempt may have run steps
+}
+
+func newStepIndex(call *Attempt) *stepIndex {
+	l := call.lease
+	x := &stepIndex{
+		call: call, journal: indexJournal(l.store, call.engine.keys, l.id), listed: map[string]bool{},
+		began: l.claim.started, earlier: call.Number > 1,
+	}
+	if l.series.known() {
+		x.began = l.series.since
+	}
+	return x
+}
+
+func indexJournal(st storeClient, keys envelope.Keys, call store.ID) journal {
+	return journal{store: st, keys: keys, name: call[:]}
+}
+
+func readIndexEntry(entry []byte) (began time.Time, paths []string, _ error) {
+	r := envelope.NewReader(entry)
+	began = time.UnixMilli(int64(r.Number()))
+	for r.More() {
+		paths = append(paths, string(r.Text()))
+	}
+	if r.End() != nil || len(paths) == 0 {
+		return began, nil, errIndexUnreadable
+	}
+	return began, paths, nil
+}
+
+// list starts to add a path, while its step is being claimed. The function that it
+// returns waits for that.
+func (x *stepIndex) list(ctx context.Context, path string) func() history {
+	if x.mu.TryLock() {
+		listed, h := x.listed[path], x.history(nil)
+		x.mu.Unlock()
+		if listed {
+			return func() history { return h }
+		}
+	}
+	done, ad := make(chan history, 1), x.call.engine.admission
+	ad.hold()
+	go func() {
+		defer ad.leave()
+		x.mu.Lock()
+		defer x.mu.Unlock()
+		done <- x.history(x.add(ctx, path))
+	}()
+	return sync.OnceValue(func() history { return <-done })
+}
+
+// add needs x.mu.
+func (x *stepIndex) add(ctx context.Context, path string) error {
+	if x.earlier && !x.loaded {
+		if err := x.journal.read(ctx, x.load); err != nil {
+			return err
+		}
+		x.loaded = true
+	}
+	for !x.listed[path] {
+		paths := []string{path}
+		if x.journal.length == 0 {
+			paths = x.call.engine.stepPredictor.predict(x.call.Method, path)
+		}
+		entry := binary.AppendUvarint(nil, uint64(x.began.UnixMilli()))
+		for _, path := range paths {
+			entry = envelope.AppendText(entry, path)
+		}
+		written, _, err := x.journal.append(ctx, entry, time.Until(x.expires()), x.load)
+		if err != nil {
+			return err
+		}
+		for i := 0; written && i < len(paths); i++ {
+			x.listed[paths[i]] = true
+		}
+	}
+	return nil
+}
+
+// load takes in an entry that another attempt wrote.
+func (x *stepIndex) load(_ store.ID, entry []byte) error {
+	began, paths, err := readIndexEntry(entry)
+	if err != nil {
+		return err
+	}
+	x.earlier = true
+	if began.Before(x.began) {
+		x.began = began
+	}
+	for _, path := range paths {
+		x.listed[path] = true
+	}
+	return nil
+}
+
+func (x *stepIndex) expires() time.Time { return x.began.Add(x.call.lease.policy.TTL) }
+
+// history needs x.mu.
+func (x *stepIndex) history(err error) history {
+	h := history{first: !x.earlier, expires: x.expires(), err: err}
+	switch {
+	case !x.earlier || err != nil:
+	case time.Until(h.expires) <= 0:
+		h.err = errStepsExpired
+	case x.call.Number > 1 && !x.call.lease.series.known():
+		// Nothing is known of the earlier attempts: they were forgotten, or a build
+		// with no steps may have made them.
+		h.firstSent, h.vouchedSince = x.began.Add(-time.Millisecond), x.began
+	default:
+		h.firstSent = x.began
+	}
+	return h
+}
+
+// stepPredictor remembers the steps of each method whose calls all take the same ones.
+// The index lists them all with the first step, which saves each later step a write.
+type stepPredictor struct {
+	byMethod cow.Map[string, *atomic.Pointer[prediction]]
+}
+
+type prediction struct {
+	paths     []string
+	confirmed bool // two calls in a row had these steps
+}
+
+const maxPredictions = 1024
+
+func (p *stepPredictor) learn(method string, paths []string) {
+	slot := p.byMethod.Snapshot()[method]
+	if slot == nil {
+		slot, _ = p.byMethod.Add(method, new(atomic.Pointer[prediction]), maxPredictions)
+	}
+	last := slot.Load()
+	if same := last != nil && slices.Equal(last.paths, paths); !same || !last.confirmed {
+		slot.Store(&prediction{paths, same})
+	}
+}
+
+// predict returns the paths to list for a call whose first step is first.
+func (p *stepPredictor) predict(method, first string) []string {
+	if slot := p.byMethod.Snapshot()[method]; slot != nil {
+		if last := slot.Load(); last != nil && last.confirmed && len(last.paths) > 0 && last.paths[0] == first {
+			return last.paths
+		}
+	}
+	return []string{first}
+}
