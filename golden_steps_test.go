@@ -2,6 +2,7 @@ package idempotency_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
@@ -27,6 +28,8 @@ import (
 type goldenCheckout struct {
 	Records       map[string]struct{ ID, Data string }
 	DownstreamKey string
+	// Rewritten has the data that is now written in place of some of Records.
+	Rewritten map[string]string
 }
 
 // goldenToken stands for the random name of a call's series of attempts.
@@ -88,7 +91,9 @@ func TestGoldenStepsAreWritten(t *testing.T) {
 		ids := checkoutIDs(r.Record("k").Version.Owner)
 		for name, id := range checkoutIDs(goldenToken) {
 			data := asGolden(id, rig.Must(r.Store.Get(t.Context(), ids[name])))
-			if got, want := fmt.Sprintf("%x %x", id, data), g.Records[name]; got != want.ID+" "+want.Data {
+			want := g.Records[name]
+			want.Data = cmp.Or(g.Rewritten[name], want.Data)
+			if got := fmt.Sprintf("%x %x", id, data); got != want.ID+" "+want.Data {
 				t.Errorf("%q is %s, want %v", name, got, want)
 			}
 		}

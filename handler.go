@@ -19,7 +19,8 @@ import (
 )
 
 // NotExecuted marks a handler's error as meaning that nothing happened. The
-// caller gets err, nothing is stored, and a retry runs the handler.
+// caller gets err, no answer is stored, and a retry runs the handler. A call that has
+// finished a [Step] stays listed as unknown, with [CauseUnfinished], until then.
 // NotExecuted(nil) is nil.
 //
 // An unmarked error is the call's answer, and is replayed, unless its code is
@@ -114,14 +115,15 @@ func DeriveKey(ctx context.Context, step string) string {
 // With [WithRerun], effects in that transaction happen exactly once, crash or not.
 //
 // ctx is the handler's, and resp is of the method's response type; inside [Do] or
-// [Step], it is that function's result. If Complete
-// fails, the handler must roll back; the error is a [store.ErrNotOwner] if the
-// key has passed to another attempt. Once committed, resp and the headers and
-// trailers set so far are the answer, whatever the handler returns. In a call
-// that has no key, Complete does nothing.
+// [Step], it is that function's result. Once committed, resp and the
+// headers and trailers set so far are the answer, whatever the handler returns. Nothing
+// but the transaction saves that answer, even if it ends after the handler.
+//
+// If Complete fails, tx can no longer commit. The error is a [store.ErrNotOwner] if
+// the key has passed to another attempt. In a call that has no key, Complete saves nothing.
 func Complete(ctx context.Context, tx store.Tx, resp any) error {
-	if tx == nil || isNil(resp) {
-		return errors.New("idempotency: Complete: the transaction or the response is nil")
+	if core.IsNil(tx) {
+		return errors.New("idempotency: Complete: the transaction is nil")
 	}
 	if err := core.Complete(ctx, tx, resp); err != nil {
 		return fmt.Errorf("idempotency: Complete: %w", err)

@@ -93,6 +93,13 @@ func WithTTL(d time.Duration) Option {
 	return Option{policy: policy.TTL("WithTTL", d)}
 }
 
+// WithUnknownTTL sets how long a key that has no answer is kept, and listed, after its
+// owner has stopped. After that, the key is new again. It is never shorter than the TTL.
+// The default is 30 days.
+func WithUnknownTTL(d time.Duration) Option {
+	return policyOption("WithUnknownTTL", policy.CheckDuration(d, time.Millisecond), func(p *policy.Policy) { p.UnknownTTL = d })
+}
+
 // WithLease sets how long a silent owner counts as alive. The guard renews the
 // lease while the handler runs, so it does not limit the handler's time. The
 // default is 10 seconds.
@@ -129,6 +136,7 @@ func WithMaxAbandoned(n int) Option {
 
 // WithRetryableCodes lists the handler's error codes that always mean that
 // nothing happened, as if they were [NotExecuted]. By default there are none.
+// A step has those of its call, unless it is given its own.
 func WithRetryableCodes(retryable ...codes.Code) Option {
 	var err error
 	var set wire.Codes

@@ -56,6 +56,16 @@ const (
 	// CauseForgotten is a retry that found no record, and is older than the TTL or
 	// than a loss of the store's. Started is about when it was first sent.
 	CauseForgotten = Cause(engine.CauseForgotten)
+	// CauseRolledBack is a handler that succeeded, although the transaction that it gave to
+	// [Complete] did not commit.
+	CauseRolledBack = Cause(engine.CauseRolledBack)
+	// CauseUnfinished is a call that has finished steps, and whose handler has done nothing
+	// else. Any retry runs it, under every policy, and goes on from there.
+	CauseUnfinished = Cause(engine.CauseUnfinished)
+	// CauseUnreadable is a key that stands in for a finished step whose result was too large,
+	// or does not fit its type. Its name is the step's, then "%fix" and a number. Settle it
+	// with the result that the step is to give.
+	CauseUnreadable = Cause(engine.CauseUnreadable)
 )
 
 var (
@@ -81,6 +91,9 @@ type Entry struct {
 	UnknownFor time.Duration
 	// Cause is why a key is unknown. If its handler returned an error, Status has it.
 	Cause Cause
+	// ResultType describes the result that an unknown [Do] or [Step] must be given, such as
+	// {"id":string,"cents":int} or "protobuf pkg.Receipt". It is empty if that is not known.
+	ResultType string
 
 	// A done key has one of Response, JSON, Status and Lost. Response has no type URL
 	// if neither the record nor this program knows the method's response type.
@@ -148,7 +161,7 @@ func (g *Guard) UnknownKeys(ctx context.Context) iter.Seq2[Entry, error] {
 func (g *Guard) describe(seen engine.Entry) Entry {
 	e := Entry{
 		Call: callOf(seen.Claim), State: State(seen.State), ExpiresIn: seen.ExpiresIn,
-		Host: seen.Host, UnknownFor: seen.UnknownFor, Cause: Cause(seen.Cause), Lost: seen.Lost, seen: seen,
+		Host: seen.Host, UnknownFor: seen.UnknownFor, Cause: Cause(seen.Cause), ResultType: seen.ResultType, Lost: seen.Lost, seen: seen,
 	}
 	for _, step := range seen.Steps {
 		e.Steps = append(e.Steps, g.describe(step))
@@ -190,7 +203,9 @@ func (g *Guard) describe(seen engine.Entry) Entry {
 }
 
 // Settle ends the doubt about an unknown key: [NothingHappened] releases it, so
-// that a retry runs the handler, and [Succeeded] or [Failed] gives it its answer.
+// that a retry runs the handler, and [Succeeded] or [Failed] gives it its answer. A call
+// that has steps is never released: it becomes unfinished, which a retry runs too. A result
+// must fit [Entry.ResultType].
 //
 // Get e from [Guard.Inspect] or [Guard.UnknownKeys] first, and find out what
 // happened afterwards. The verdict is applied only to the very claim that e saw,
@@ -207,7 +222,7 @@ func (g *Guard) Settle(ctx context.Context, e Entry, v Verdict) error {
 			if p.Output != nil && e.seen.Step == "" {
 				return (&core.Protobuf{Policy: p}).Encode(result)
 			}
-			return encodeGiven[any](result)
+			return encodeOperatorsResult(result, e.seen.ResultType)
 		})
 		if err == nil {
 			break

@@ -4,13 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"reflect"
+	"time"
 
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
 	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/fingerprint"
-	"github.com/idempotency/idempotency/internal/policy"
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
@@ -22,9 +24,13 @@ type Operation struct {
 	// to 16 KiB.
 	Scope, Name, Key string
 	// Request, if not nil, is fingerprinted, so that the key is refused with another
-	// request, and is given to a reconciler. It is a protobuf message, or anything
-	// that JSON can carry.
+	// request, and is given to a reconciler. It is a protobuf message, or any value that
+	// JSON can carry whole. Do refuses any other, and names the field.
 	Request any
+	// FirstSent, if not zero, is when the operation could first have been run, such as when
+	// its message was published. If the store has no record, and may have lost or expired one
+	// since then, the key is unknown instead of new.
+	FirstSent time.Time
 }
 
 // Do runs fn once for op, and gives every repeat of op the same result or error.
@@ -32,9 +38,15 @@ type Operation struct {
 // outlasts ctx by the grace period. opts are policy options, which override the
 // guard's for op.Name.
 //
-// T is a protobuf message, or anything that JSON can carry. The first run's result
-// is read back from its stored form too, so what JSON leaves out is always gone.
-// Likewise an error keeps only its message, code and details.
+// Do returns once its result is saved, so the process may exit at once. If the store is
+// failing, it waits for up to one lease or until ctx ends, and then returns the result while
+// the guard goes on trying.
+//
+// T is a protobuf message, or a type that comes back equal from JSON. Do refuses any other
+// before fn runs, such as an interface, or a struct that has only unexported fields. The first
+// run's result is read back from its stored form too, so unexported fields are always gone.
+// Likewise an error keeps only its message, code and details, and what [errors.Is] needs to
+// find a sentinel of the same type and message in it.
 //
 // A queue's consumer acknowledges its message if [IsFinal], and otherwise has it
 // delivered again later.
@@ -42,14 +54,14 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 	f := &operation[T]{function: function[T]{fn: fn}}
 	list, err := policyOptions(opts)
 	p := g.core.Policies.For(op.Name, nil).With(list, op.Request)
-	if err := cmp.Or(err, p.Err); err != nil {
+	if err := cmp.Or(err, p.Err, checkResultType[T]()); err != nil {
 		return f.result, core.Misuse("Do %q: %v", op.Name, err)
 	}
 	if p.Off {
-		return fn(core.Keyless(ctx))
+		return f.runKeyless(ctx)
 	}
 	f.request = core.Protobuf{Policy: p, Req: op.Request}
-	reply := g.core.Do(ctx, core.Call{Method: op.Name, Policy: p, Transport: f}, op.Scope, op.Key)
+	reply := g.core.Do(ctx, core.Call{Method: op.Name, Policy: p, Transport: f, ResultType: f.ResultType()}, op.Scope, op.Key, op.FirstSent)
 	if reply.Status != nil {
 		var zero T
 		return zero, core.NewResultError(reply)
@@ -60,31 +72,36 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 // Step runs fn at most once for the call that ctx belongs to, whatever that call's
 // policy is. When the call is run again, a step that has finished gives its first
 // result or error without running. Results and errors are as for [Do]. With no key
-// or no guard, Step simply calls fn.
+// or no guard, Step calls fn, and gives its result or error in the same form.
 //
 // Inside fn, [FromContext], [Complete], [NotExecuted] and [DeriveKey] belong to
-// the step. A step whose outcome is unknown stops its call with
-// [ReasonOutcomeUnknown], whatever the handler then returns, until the step is
-// settled: by an operator, or by [WithRerun] or [WithReconcile] among opts. One
-// that gets [ReasonStoreUnavailable] stops this run of its call, since an earlier
-// run may have taken it.
+// the step. Its context has ctx's deadline and ends when the guard cancels the call, but
+// outlives a cancellation by the handler's own code, such as errgroup's. If ctx has been
+// cancelled already, fn does not run.
+//
+// A step that has no answer stops the run: later steps, Complete and keyed downstream calls
+// fail with its error, since a rerun could otherwise take another branch and do both. After
+// [NotExecuted], a retryable code or [ReasonStoreUnavailable], the handler may try the same
+// step again, and goes on once that has an answer. To fall back on another step, return a
+// definite error. A step whose outcome is unknown gives its call [ReasonOutcomeUnknown],
+// whatever the handler returns, until it is settled: by an operator, or by [WithRerun] or
+// [WithReconcile] among opts.
 //
 // Steps may run concurrently, and nest 8 deep. A call may have 10,000, each with a
 // name of its own of up to 255 bytes. They are kept for the call's TTL, counted
 // from its first attempt; after that the call is left for an operator.
-func Step[T any](ctx context.Context, name string, fn func(context.Context) (T, error), opts ...Option) (result T, _ error) {
-	a := core.Attempt(ctx)
-	if a == nil {
-		return fn(core.Keyless(ctx))
-	}
+func Step[T any](ctx context.Context, name string, fn func(context.Context) (T, error), opts ...Option) (zero T, _ error) {
 	list, err := policyOptions(opts)
-	if err != nil {
-		return result, core.Misuse("Step %q: %v", name, err)
+	if err := cmp.Or(err, checkResultType[T]()); err != nil {
+		return zero, core.Misuse("Step %q: %v", name, err)
 	}
-	f := &function[T]{fn: fn}
+	a, f := core.Attempt(ctx), &function[T]{fn: fn}
+	if a == nil {
+		return f.runKeyless(ctx)
+	}
 	reply, err := core.Step(ctx, a, name, f, list)
 	if err != nil {
-		return result, err
+		return zero, err
 	}
 	return f.resultOf(reply)
 }
@@ -98,6 +115,9 @@ func IsFinal(err error) bool {
 	return err == nil || ok && failed.Final
 }
 
+// nilMessageHeader is stored with a nil message, whose bytes are those of an empty one.
+const nilMessageHeader = "idempotent-nil"
+
 // function is the [core.Function] of a call of Step, and part of the transport of Do.
 type function[T any] struct {
 	fn     func(context.Context) (T, error)
@@ -107,16 +127,35 @@ type function[T any] struct {
 func (f *function[T]) Run(ctx context.Context) (_ core.Answer, err error) {
 	f.result, err = f.fn(ctx)
 	if err != nil {
-		return core.Answer{}, err
+		return core.FailedAnswer(err), err
 	}
-	return core.Answer{Body: encodeResult(f.result)}, nil
+	a := core.Answer{Body: encodeResult(f.result)}
+	if a.Type != core.JSONType && core.IsNil(f.result) {
+		a.Header = metadata.Pairs(nilMessageHeader, "true")
+	}
+	return a, nil
 }
+
+// runKeyless gives what a first run with a key would.
+func (f *function[T]) runKeyless(ctx context.Context) (zero T, _ error) {
+	answer, err := f.Run(core.Keyless(ctx))
+	if err != nil {
+		return zero, core.KeylessError(err)
+	}
+	return f.resultOf(core.Reply{Answer: answer, Own: true})
+}
+
+func (*function[T]) ResultType() string { return describeResultType[T]() }
 
 func (*function[T]) Encode(result any) (core.Answer, error) { return encodeGiven[T](result) }
 
 func (f *function[T]) Decode(a *core.Answer) (err error) {
-	if a.Status == nil {
-		f.result, err = decodeResult[T](a.Body)
+	if a.Status != nil {
+		return nil
+	}
+	f.result, err = decodeResult[T](a.Body)
+	if err == nil && a.Header[nilMessageHeader] != nil {
+		f.result, _ = reflect.Zero(reflect.TypeOf(f.result)).Interface().(T)
 	}
 	return err
 }
@@ -148,7 +187,7 @@ func (o *operation[T]) Fingerprint() (fingerprint.Sum, error) {
 	if request.Req == nil {
 		return fingerprint.Sum{}, nil
 	}
-	if _, ok := policy.AsMessage(request.Req); !ok {
+	if !isMessageType(reflect.TypeOf(request.Req)) {
 		canonical, err := fingerprint.JSON(request.Req)
 		if err != nil {
 			return fingerprint.Sum{}, core.FingerprintError(err)

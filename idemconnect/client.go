@@ -93,8 +93,8 @@ func (out *outgoing) invoke(ctx context.Context, _ string, msg, _ any, _ *grpc.C
 		defer out.sent.Done()
 		h.Del(out.sent.Header)
 		h[out.sent.Header] = []string{out.sent.Key}
-		if out.sent.Age != "" {
-			h.Set(wire.AgeHeader, out.sent.Age)
+		if ages := out.sent.Ages(h.Values(wire.AgeHeader)); len(ages) > 0 {
+			h[http.CanonicalHeaderKey(wire.AgeHeader)] = ages
 		}
 	}
 

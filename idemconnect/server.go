@@ -66,11 +66,19 @@ func (s server) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 		case guarded:
 			return c.respond(&reply)
 		case p.Off:
-			return c.runWithoutKey(s.guard.Unguarded(ctx))
+			return keepStatus(c.runWithoutKey(s.guard.Unguarded(ctx)))
 		default:
-			return next(s.guard.Unguarded(ctx), req)
+			return keepStatus(next(s.guard.Unguarded(ctx), req))
 		}
 	}
+}
+
+// keepStatus gives the error of a step its code in a call that has no key, as in one that has.
+func keepStatus(resp connect.AnyResponse, err error) (connect.AnyResponse, error) {
+	if errors.As(err, new(*core.ResultError)) && !errors.As(err, new(*connect.Error)) {
+		return resp, toConnect(err)
+	}
+	return resp, err
 }
 
 func (server) WrapStreamingClient(next connect.StreamingClientFunc) connect.StreamingClientFunc {

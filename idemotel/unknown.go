@@ -29,7 +29,8 @@ func newUnknownCounts() unknownCounts {
 	counts := unknownCounts{}
 	for _, cause := range [...]idempotency.Cause{
 		idempotency.CauseCrash, idempotency.CauseError, idempotency.CauseDoubt,
-		idempotency.CauseCancelled, idempotency.CausePanic, idempotency.CauseForgotten, otherCause,
+		idempotency.CauseCancelled, idempotency.CausePanic, idempotency.CauseForgotten,
+		idempotency.CauseRolledBack, idempotency.CauseUnfinished, idempotency.CauseUnreadable, otherCause,
 	} {
 		for _, needs := range [...]string{needsOperator, needsRetry, needsReconciler} {
 			counts[unknownKind{cause, needs}] = new(atomic.Int64)

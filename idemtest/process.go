@@ -163,7 +163,7 @@ func (p *process) write(ctx context.Context, id store.ID, old store.Version, nex
 	case c == nil, next.Lease > 0, ctx.Value(committing{}) != nil:
 	case c.target && (p.at.moment == uncommitted || p.at.moment == unsaved):
 		return store.Record{}, errCrashed // the crash follows, on the step's own goroutine
-	case next.State == store.Done:
+	default: // a final write
 		before, err := p.Store.Get(ctx, id)
 		c.committed = c.committed || err == nil && before.State == store.Done
 	}

@@ -1,6 +1,7 @@
 package idemtest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 // A Tx is not safe for concurrent use.
 type Tx struct {
 	commit func() error
+	failed error
 }
 
 var _ store.CreatingTx = (*Tx)(nil)
@@ -40,7 +42,8 @@ func (tx *Tx) Create(ctx context.Context, id store.ID, data []byte, ttl time.Dur
 	return tx.prepare(ctx, id, data, ttl, func(rec store.Record) bool { return rec.State == store.Absent || rec.State == store.Released })
 }
 
-func (tx *Tx) prepare(ctx context.Context, id store.ID, data []byte, ttl time.Duration, replaces func(store.Record) bool) error {
+func (tx *Tx) prepare(ctx context.Context, id store.ID, data []byte, ttl time.Duration, replaces func(store.Record) bool) (err error) {
+	defer func() { tx.failed = cmp.Or(tx.failed, err) }()
 	st, ok := ctx.Value(storeKey{}).(store.Store)
 	if !ok {
 		return errors.New("idemtest: a Tx works only in a handler that Call or Verify runs")
@@ -68,8 +71,12 @@ func (tx *Tx) prepare(ctx context.Context, id store.ID, data []byte, ttl time.Du
 	return nil
 }
 
-// Commit saves the answer that was given to Complete, if there was one.
+// Commit saves the answer that was given to Complete, if there was one. It fails if
+// Complete has.
 func (tx *Tx) Commit() error {
+	if tx.failed != nil {
+		return fmt.Errorf("idemtest: commit: the transaction was aborted: %w", tx.failed)
+	}
 	if tx.commit == nil {
 		return nil
 	}

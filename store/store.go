@@ -47,7 +47,11 @@ type Store interface {
 type Tx interface {
 	// Complete makes the record Done with data, for ttl, if and when the
 	// transaction commits. It returns [ErrNotOwner] unless the record is Held
-	// by owner, and otherwise keeps it so until the transaction ends.
+	// by owner, and otherwise keeps it so until the transaction ends: meanwhile a Put
+	// that does more than renew the lease fails with [ErrBusy].
+	//
+	// After any error, the transaction cannot commit. The guard relies on that to abort
+	// one, by passing the zero ID and Token.
 	Complete(ctx context.Context, id ID, owner Token, data []byte, ttl time.Duration) error
 }
 
@@ -56,7 +60,8 @@ type CreatingTx interface {
 	Tx
 	// Create makes the record Done with data, for ttl, if and when the transaction
 	// commits. It returns [ErrNotOwner] unless the record is absent or Released, and
-	// waits for any other transaction that has created it.
+	// waits for any other transaction that has created it. After any error, the
+	// transaction cannot commit.
 	Create(ctx context.Context, id ID, data []byte, ttl time.Duration) error
 }
 

@@ -123,7 +123,7 @@ func TestFiltersKeepStepsAndCallsApart(t *testing.T) {
 		contains(t, s.run(exitOK, "release", "--method", ship, "--step", "charge", "-y").stderr, "settled 1 of 1")
 		contains(t, s.run(exitState, abort...).stderr, "its step reserve is done", "settled 0 of 2")
 		contains(t, s.run(exitState, "release", "--method", ship, "-y").stderr, "its step notify is unknown", "settled 1 of 2")
-		contains(t, s.run(exitOK, "show", "orders", ship, "a").stdout, "state absent", "reserve done")
+		contains(t, s.run(exitOK, "show", "orders", ship, "a").stdout, "state unknown", "cause unfinished", "reserve done")
 
 		_, chargeErr := charge.deliver(s)
 		if _, err := notify.deliver(s); err == nil || notify.runs != 1 || chargeErr != nil || charge.runs != 2 {

@@ -2,7 +2,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -114,16 +113,12 @@ func WithoutKey(ctx context.Context) context.Context {
 
 // withMetadata changes md, which is a copy of ctx's outgoing metadata or nil.
 func withMetadata(ctx context.Context, md metadata.MD, header, key string, c *clock) context.Context {
-	pairs := append(make([]string, 0, 4), header, key)
-	if c != nil {
-		// A server takes the greatest age that it is sent, so a retry can add its own.
-		pairs = append(pairs, wire.AgeHeader, cmp.Or(c.age(), "0"))
-	}
 	if md == nil {
-		return metadata.AppendToOutgoingContext(ctx, pairs...) // which needs no map
+		md = metadata.MD{}
 	}
-	for pair := range slices.Chunk(pairs, 2) {
-		md[pair[0]] = []string{pair[1]}
+	md[header] = []string{key}
+	if ages := c.ages(md[wire.AgeHeader]); len(ages) > 0 {
+		md[wire.AgeHeader] = ages
 	}
 	return metadata.NewOutgoingContext(ctx, md)
 }

@@ -1,7 +1,9 @@
 package client
 
 import (
+	"cmp"
 	"encoding/binary"
+	"slices"
 	"sync"
 	"time"
 
@@ -26,31 +28,30 @@ func datedKey(random uuid.UUID, date time.Time) string {
 	return random.String()
 }
 
-// clockOf returns the clock of a key that is being resumed, or nil if the key is
-// the caller's own.
+// clockOf returns the clock of a key that the caller has given: one that is being resumed,
+// or the caller's own.
 func clockOf(key string) *clock {
 	canonical, _ := wire.ParseKey(key)
 	id, err := uuid.Parse(canonical)
 	stamp := binary.BigEndian.Uint64(id[:]) >> 16
 	if err != nil || id.Version() != 7 || stamp>>dateBits != dateMark {
-		return nil
+		return &clock{undated: true}
 	}
 	return &clock{first: time.UnixMilli(int64(stamp & (1<<dateBits - 1)))}
 }
 
-// clock knows when a generated key may first have reached a server. A nil clock
-// is that of a caller's own key.
+// clock knows when a key may first have reached a server. An attempt that was refused counts
+// too, since a proxy may have sent a copy of it to another server.
 type clock struct {
+	// undated says that the key is the caller's own, and may have been sent before this call.
+	undated bool
+
 	mu    sync.Mutex
-	first time.Time // zero until then
-	sends int
+	first time.Time // zero until the first attempt
 }
 
-// age returns the value of [wire.AgeHeader], or "" if none is due.
+// age returns the value of [wire.AgeHeader] for a retry, or "" before the first attempt.
 func (c *clock) age() string {
-	if c == nil {
-		return ""
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.first.IsZero() {
@@ -60,31 +61,24 @@ func (c *clock) age() string {
 	return wire.FormatAge(time.Since(c.first).Abs())
 }
 
-// sent notes an attempt that left at the given time, or just after.
-func (c *clock) sent(at time.Time) {
-	if c == nil {
-		return
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.sends++
-	if c.first.IsZero() {
-		c.first = at
+// ages returns the values of [wire.AgeHeader] for the next attempt, in place of those that
+// the call has. A server takes the greatest, so a caller's own age stays.
+func (c *clock) ages(given []string) []string {
+	switch age := c.age(); {
+	case !c.undated:
+		return []string{cmp.Or(age, "0")}
+	case age == "":
+		return given
+	default:
+		return append(slices.DeleteFunc(slices.Clone(given), func(age string) bool { return age == "0" }), age)
 	}
 }
 
-// afterFirst corrects the clock after what would have been a first attempt, made
-// at start. A server may have got it unseen, or have said that it did not run.
-func (c *clock) afterFirst(start time.Time, reachedServer, didNotRun bool) {
-	if c == nil {
-		return
-	}
+// sent notes an attempt that left at the given time, or just after.
+func (c *clock) sent(at time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch {
-	case didNotRun && c.sends == 1:
-		c.first, c.sends = time.Time{}, 0
-	case reachedServer && c.sends == 0:
-		c.first = start
+	if c.first.IsZero() || at.Before(c.first) {
+		c.first = at
 	}
 }

@@ -90,6 +90,8 @@ func (out *outgoing) derive(k *chosen, p *policy.Policy, md metadata.MD) (bool, 
 	case errors.Is(err, engine.ErrNotSure):
 		return false, status.Errorf(codes.FailedPrecondition,
 			"idempotency: %s was not called: %v; make the call inside a Step, or give it a key with DeriveKey", out.method, err)
+	case errors.Is(err, engine.ErrStopped):
+		return false, fmt.Errorf("idempotency: %s was not called: %w", out.method, err)
 	case err != nil:
 		return false, wire.Status(engine.StoreUnavailable, out.method+" was not called").Err()
 	case ticket == nil:

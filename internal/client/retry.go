@@ -13,10 +13,8 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
-	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/wait"
 	"github.com/idempotency/idempotency/internal/wire"
 )
@@ -126,18 +124,13 @@ func (a *attempts) invoke(ctx context.Context, method string, req, reply any, cc
 
 // send makes one attempt, and keeps the key's clock.
 func (a *attempts) send(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, opts []grpc.CallOption) (trailer metadata.MD, err error) {
-	var server peer.Peer
-	opts = append(slices.Clip(opts), grpc.Trailer(&trailer), grpc.Peer(&server))
-	if age := a.key.clock.age(); age != "" {
+	if k := a.key; k.clock.age() != "" {
 		// In metadata too, in case a later interceptor replaces the credentials.
-		err = a.invoker(metadata.AppendToOutgoingContext(ctx, wire.AgeHeader, age), method, req, reply, cc, opts...)
-		return trailer, err
+		md, _ := metadata.FromOutgoingContext(ctx)
+		ctx = withMetadata(ctx, md, k.header, k.key, k.clock)
 	}
-	start := time.Now()
-	if err = a.invoker(ctx, method, req, reply, cc, opts...); err != nil {
-		reason := wire.ReasonOf(status.Convert(err))
-		a.key.clock.afterFirst(start, server.Addr != nil, reason == engine.StoreUnavailable || reason == engine.Overloaded)
-	}
+	defer a.key.clock.sent(time.Now())
+	err = a.invoker(ctx, method, req, reply, cc, append(slices.Clip(opts), grpc.Trailer(&trailer))...)
 	return trailer, err
 }
 

@@ -1,7 +1,6 @@
 package client
 
 import (
-	"cmp"
 	"context"
 	"time"
 )
@@ -16,10 +15,9 @@ func WithTarget(ctx context.Context, target string) context.Context {
 	return context.WithValue(ctx, targetKey{}, target)
 }
 
-// Sending is an attempt's key. Key is empty if its method is off, and Age if the
-// key is the caller's own.
+// Sending is an attempt's key. Key is empty if its method is off.
 type Sending struct {
-	Header, Key, Age string
+	Header, Key string
 
 	clock *clock
 	at    time.Time
@@ -28,12 +26,11 @@ type Sending struct {
 // Send returns what an invoker is to send, given its context.
 func Send(ctx context.Context) Sending {
 	k := ctx.Value(chosenKey{}).(*chosen)
-	s := Sending{Header: k.header, Key: k.key, clock: k.clock, at: time.Now()}
-	if k.clock != nil {
-		s.Age = cmp.Or(k.clock.age(), "0")
-	}
-	return s
+	return Sending{Header: k.header, Key: k.key, clock: k.clock, at: time.Now()}
 }
+
+// Ages returns the ages to send with a key, in place of those that the caller has given.
+func (s Sending) Ages(given []string) []string { return s.clock.ages(given) }
 
 // Done notes that the attempt may have reached a server.
 func (s Sending) Done() { s.clock.sent(s.at) }

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -30,13 +29,13 @@ type call struct {
 
 	// own is what the handler has produced, once it has run.
 	own Answer
-	// stopped is the error of a step that keeps this run from going on.
-	stopped atomic.Pointer[ResultError]
+	// stops is what keeps the handler's run from going on.
+	stops stops
 }
 
 func (g *Guard) newCall(ctx context.Context, in Call) *call {
 	c := &call{guard: g, policy: in.Policy, transport: in.Transport, ctx: ctx}
-	c.Request = engine.Request{Policy: &in.Policy.Policy, Work: c, Arrived: time.Now()}
+	c.Request = engine.Request{Policy: &in.Policy.Policy, Work: c, Arrived: time.Now(), ResultType: in.ResultType}
 	c.Method = cmp.Or(in.Policy.RecordName(), in.Method)
 	return c
 }
@@ -84,6 +83,9 @@ func (c *call) Agrees(committed []byte) bool {
 		return Unmarshal(stored.Bytes, m) == nil && proto.Equal(m, own.Message)
 	}
 }
+
+// MayContinue implements [engine.Work].
+func (c *call) MayContinue() error { return c.stops.check("") }
 
 // Reconcile implements [engine.Work].
 func (c *call) Reconcile(a *engine.Attempt) (engine.Verdict, error) {
@@ -133,6 +135,8 @@ func (c *call) reply(res engine.Result) Reply {
 var endings = [...]engine.Event{
 	engine.Answered:   {Decision: engine.Executed, Why: "what the handler returned is the answer"},
 	engine.DidNothing: {Decision: engine.Released, Why: "the handler returned NotExecuted or a retryable code"},
+	engine.Completed:  {Decision: engine.Executed, Why: "the handler committed its answer"},
+	engine.Unfinished: {Decision: engine.LeftUnknown, Cause: engine.CauseUnfinished, Why: "the handler has finished steps but no answer; a retry goes on from there"},
 	engine.Broke:      {Decision: engine.LeftUnknown, Why: "the handler's code does not say whether it took effect"},
 	engine.InDoubt:    {Decision: engine.LeftUnknown, Why: "the handler returned OutcomeUnknown, or passed up a downstream doubt"},
 	engine.Cancelled:  {Decision: engine.LeftUnknown, Why: "the handler failed after it was cancelled"},
@@ -142,7 +146,7 @@ var endings = [...]engine.Event{
 // as the handler's error value. Otherwise an outer interceptor that acted on that value
 // would make the first answer differ from its replays.
 func (c *call) replyOwn(res engine.Result) Reply {
-	r, e := Reply{Answer: c.own, Own: true, Final: res.Ending == engine.Answered}, endings[res.Ending]
+	r, e := Reply{Answer: c.own, Own: true, Final: res.Ending == engine.Answered || res.Ending == engine.Completed, errorIDs: c.own.Trailer[errorIDsTrailer]}, endings[res.Ending]
 	if res.Ending.Unknown() {
 		r.Answer = Answer{Status: unknownStatus(res.Cause, c.own.Status)}
 		e.Reason, e.Cause, e.NeedsOperator = engine.OutcomeUnknown, res.Cause, res.NeedsOperator
@@ -167,7 +171,9 @@ func (c *call) replyStored(res engine.Result) Reply {
 		if !c.guard.Encrypted { // The record lacks the credentials, which the first caller still gets.
 			a.Header, a.Trailer = withCredentialsOf(a.Header, c.own.Header), withCredentialsOf(a.Trailer, c.own.Trailer)
 		}
-		return c.end(Reply{Answer: a, Final: true}, engine.Event{Decision: engine.Executed, Why: "the handler committed its answer", Size: res.Size()})
+		e := endings[engine.Completed]
+		e.Size = res.Size()
+		return c.end(Reply{Answer: a, Final: true}, e)
 	}
 	if c.policy.RejectDuplicates && a.Status == nil {
 		r := refusalFor(engine.Duplicate, nil)
@@ -176,21 +182,22 @@ func (c *call) replyStored(res engine.Result) Reply {
 		}
 		return c.refuse(r)
 	}
-	return c.end(Reply{Answer: a, Replayed: true, Final: true}, engine.Event{Decision: engine.Replayed, Why: "the key already has an answer", Size: res.Size()})
+	return c.end(Reply{Answer: a, Replayed: true, Final: true, errorIDs: a.Trailer[errorIDsTrailer]}, engine.Event{Decision: engine.Replayed, Why: "the key already has an answer", Size: res.Size()})
 }
 
 // refuseUnknown gives the error that the key's handler broke with, if that was kept.
 func (c *call) refuseUnknown(res engine.Result) Reply {
 	r := refusalFor(res.Reason, res.Err)
-	if errors.Is(res.Err, engine.ErrNoCommit) {
-		r.status = unknownStatus(res.Cause, status.New(codes.Internal, "idempotency: "+res.Err.Error()))
+	if errors.Is(res.Err, engine.ErrNoCommit) || errors.Is(res.Err, engine.ErrRolledBack) {
+		r.status = unknownStatus(engine.CauseError, status.New(codes.Internal, "idempotency: "+res.Err.Error()))
 	}
 	e := r.event()
 	e.Cause, e.NeedsOperator = res.Cause, res.NeedsOperator
+	reply := Reply{Answer: Answer{Status: r.status}}
 	if a, err := DecodeAnswer(res.Answer); err == nil && a.Status != nil {
-		r.status = unknownStatus(res.Cause, a.Status)
+		reply.Status, reply.errorIDs = unknownStatus(res.Cause, a.Status), a.Trailer[errorIDsTrailer]
 	}
-	return c.end(Reply{Answer: Answer{Status: r.status}}, e)
+	return c.end(reply, e)
 }
 
 func (c *call) refuse(r *refusal) Reply {

@@ -1,13 +1,17 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
+	"reflect"
 	"sync"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/wire"
@@ -62,24 +66,49 @@ func KeylessID(ctx context.Context) store.ID {
 	return k.id
 }
 
-// Complete saves result as the answer of the call that ctx belongs to, in tx.
+// Complete saves result as the answer of the call that ctx belongs to, in tx. After an
+// error, tx cannot commit.
 func Complete(ctx context.Context, tx store.Tx, result any) error {
+	a, answer, err := prepareCommit(ctx, result)
+	switch {
+	case err != nil:
+		engine.Abort(ctx, tx)
+		return err
+	case a == nil:
+		return nil
+	default:
+		return a.Commit(ctx, tx, answer)
+	}
+}
+
+// prepareCommit returns no attempt for a call that has no key.
+func prepareCommit(ctx context.Context, result any) (*engine.Attempt, engine.Answer, error) {
+	var nilErr error
+	if IsNil(result) {
+		nilErr = errors.New("the response is nil")
+	}
 	a, keyless := innermost(ctx)
 	switch {
 	case a == nil && keyless == nil && grpc.ServerTransportStreamFromContext(ctx) == nil:
-		return errors.New("the context is not a handler's")
+		return nil, nil, errors.New("the context is not a handler's")
 	case a == nil && len(metadata.ValueFromIncomingContext(ctx, wire.KeyHeader)) > 0:
-		return errors.New("the call has a key, but no guard has claimed it")
+		return nil, nil, errors.New("the call has a key, but no guard has claimed it")
 	case a == nil:
-		return nil
+		return nil, nil, nilErr
 	}
-	c := a.Work.(*call)
-	if stop := c.stopped.Load(); stop != nil {
-		return stop
+	c, err := a.Work.(*call), a.BeginCommit()
+	if errors.Is(err, engine.ErrForgotten) {
+		err = c.stops.addDoubt(&ResultError{status: status.New(codes.Unknown, err.Error()), needsOperator: true})
+	}
+	if err := cmp.Or(err, c.stops.check(""), nilErr); err != nil {
+		return nil, nil, err
 	}
 	answer, err := c.transport.Encode(result)
-	if err != nil {
-		return err
-	}
-	return a.Commit(ctx, tx, c.encoder(answer))
+	return a, c.encoder(answer), err
+}
+
+// IsNil reports whether v is nil, or a nil pointer.
+func IsNil(v any) bool {
+	value := reflect.ValueOf(v)
+	return v == nil || value.Kind() == reflect.Pointer && value.IsNil()
 }

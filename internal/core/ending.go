@@ -24,7 +24,7 @@ func OutcomeUnknown(err error) error { return outcomeUnknownError{wire.Wrapped{E
 // only place that looks at a handler's error. rerun says that an earlier attempt is in doubt.
 func (c *call) classify(err error, rerun bool) (engine.Return, *status.Status) {
 	ret, st := classifyError(err, c.policy.Retryable, rerun)
-	switch stop := c.stopped.Load(); {
+	switch stop := c.stops.overruling(); {
 	case stop == nil, stop.didNothing && ret != engine.Response && ret != engine.DefiniteError:
 		return ret, st
 	case stop.didNothing:
@@ -47,7 +47,7 @@ func classifyError(err error, retryable wire.Codes, rerun bool) (engine.Return, 
 		return engine.MarkedUnknown, st
 	case errors.As(err, new(notExecutedError)):
 		return engine.MarkedNotExecuted, st
-	case fromStep && step.didNothing:
+	case fromStep && step.didNothing && !retryable.Has(st.Code()):
 		return engine.Interrupted, st
 	case downstream.Doubtful(),
 		// The earlier attempt has used the downstream key, so it may have taken effect.

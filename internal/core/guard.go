@@ -9,6 +9,7 @@ package core
 import (
 	"context"
 	"strings"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
@@ -58,6 +59,8 @@ type Call struct {
 	Method    string
 	Policy    *policy.Policy
 	Transport Transport
+	// ResultType describes a function's result to an operator. A method has none.
+	ResultType string
 }
 
 // Serve takes a call that has headers through the guard. If the call has no key, or its
@@ -87,8 +90,9 @@ func (g *Guard) Serve(ctx context.Context, in Call, h wire.Headers) (_ Reply, gu
 	return c.run(g.hideKey(ctx)), true
 }
 
-// Do takes a call through the guard under a scope and a key that the program has chosen.
-func (g *Guard) Do(ctx context.Context, in Call, scope, key string) Reply {
+// Do takes a call through the guard under a scope and a key that the program has chosen, and
+// returns once the result is saved. firstSent is zero if the call's age is not known.
+func (g *Guard) Do(ctx context.Context, in Call, scope, key string, firstSent time.Time) Reply {
 	c := g.newCall(ctx, in)
 	switch {
 	case !isUsableText(scope) || !isUsableText(in.Method):
@@ -99,7 +103,11 @@ func (g *Guard) Do(ctx context.Context, in Call, scope, key string) Reply {
 	if bad := checkMadeKey(key); bad != nil {
 		return c.refuse(bad)
 	}
-	c.Scope, c.Key = scope, key
+	c.Scope, c.Key, c.WaitForSave = scope, key, true
+	if !firstSent.IsZero() {
+		// A date in the future is from a clock that is at least that far out.
+		c.setAge(time.Since(firstSent).Abs())
+	}
 	return c.run(ctx)
 }
 

@@ -93,10 +93,12 @@ func (c *call) identify(h wire.Headers) *refusal {
 	}
 	c.First = given && age == 0
 	if age > 0 {
-		c.FirstSent = c.Arrived.Add(-age - transitAllowance)
+		c.setAge(age)
 	}
 	return nil
 }
+
+func (c *call) setAge(age time.Duration) { c.FirstSent = c.Arrived.Add(-age).Add(-transitAllowance) }
 
 type (
 	headersKey struct{}

@@ -25,6 +25,7 @@ type Reply struct {
 
 	retryAfter  time.Duration
 	notExecuted bool
+	errorIDs    []string // of a function's error
 }
 
 // Err returns the status as an error, or nil.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency/internal/engine"
@@ -13,70 +12,112 @@ import (
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
-// Function is the [Transport] of a step. It has no request of its own.
+// Function is the part of a [Transport] that a step has of its own.
 type Function interface {
 	Run(ctx context.Context) (Answer, error)
 	Encode(result any) (Answer, error)
 	Decode(*Answer) error
+	// ResultType is as in [Call].
+	ResultType() string
 }
 
-// stepTransport gives a step its call's request.
-type stepTransport struct {
+// step is the [Transport] of a step, which has its call's request.
+type step struct {
 	Function
-	outer Transport
+	outer *call
+	// cancelled is set if the handler had cancelled the step's context before the step began.
+	// The step then gives an earlier run's result if there is one, and does not run.
+	cancelled error
+	rerun     bool // an earlier attempt at the step is in doubt
 }
 
-func (s stepTransport) Fingerprint() (fingerprint.Sum, error) { return s.outer.Fingerprint() }
+func (s *step) Fingerprint() (fingerprint.Sum, error) { return s.outer.sum, nil }
 
-func (s stepTransport) Request(ctx context.Context, use func(context.Context, any)) error {
-	return s.outer.Request(ctx, use)
+func (s *step) Request(ctx context.Context, use func(context.Context, any)) error {
+	return s.outer.transport.Request(ctx, use)
+}
+
+func (s *step) Run(ctx context.Context) (Answer, error) {
+	s.rerun = engine.AttemptFrom(ctx).Number > 1
+	if s.cancelled != nil {
+		return FailedAnswer(s.cancelled), NotExecuted(s.cancelled)
+	}
+	return s.Function.Run(ctx)
 }
 
 // Step runs fn as a step of the attempt a, which ctx comes from. opts are the step's own.
 func Step(ctx context.Context, a *engine.Attempt, name string, fn Function, opts []policy.Option) (Reply, error) {
-	outer := a.Work.(*call)
-	if stop := outer.stopped.Load(); stop != nil {
-		return Reply{}, stop
+	s := &step{Function: fn, outer: a.Work.(*call)}
+	stops := &s.outer.stops
+	if errors.Is(ctx.Err(), context.Canceled) && a.Err() == nil {
+		s.cancelled = ctx.Err()
 	}
-	p, err := outer.stepPolicy(ctx, opts)
+	// This comes second, so that a step which errgroup has cancelled finds the stop that caused that.
+	if err := stops.check(name); err != nil {
+		return Reply{}, err
+	}
+	p, err := s.outer.stepPolicy(ctx, opts)
 	if err != nil {
 		return Reply{}, Misuse("Step %q: %v", name, err)
 	}
-	c := outer.guard.newCall(ctx, Call{Method: outer.Method, Policy: p, Transport: stepTransport{fn, outer.transport}})
-	c.Sum = a.Sum()
-	c.sum = fingerprint.Sum{Sorted: c.Sum[0], GoOrder: c.Sum[1]}
+	inDoubt := func(failed *ResultError, needsOperator bool) error {
+		st := status.Newf(failed.status.Code(), "step %q: %s", name, failed.status.Message())
+		return stops.addDoubt(&ResultError{status: st, ids: failed.ids, needsOperator: needsOperator})
+	}
 
 	returned := false
 	defer func() {
 		if !returned { // the handler may recover from the panic
-			_ = outer.stopInDoubt(name, usualStatuses()[engine.OutcomeUnknown], p.Recovery == engine.Refuse)
+			_ = inDoubt(&ResultError{status: usualStatuses()[engine.OutcomeUnknown]}, p.Recovery == engine.Refuse)
 		}
 	}()
-	res, err := a.DoStep(ctx, name, &c.Request)
+	res, reply, err := s.do(ctx, a, name, p)
 	returned = true
 	if err != nil {
 		return Reply{}, Misuse("Step %.300q: %v", name, err)
 	}
-	reply := c.reply(res)
-	if reply.Status == nil {
-		return reply, nil
-	}
 
 	failed := NewResultError(reply)
 	switch reason := wire.ReasonOf(reply.Status); {
+	case reply.Status == nil:
+		stops.answered(name)
+		return reply, nil
 	case reply.Own && res.Ending == engine.DidNothing:
 		failed.didNothing = true
+		// What the handler has called off, it does not branch on.
+		if s.cancelled == nil || s.rerun {
+			stops.addUnanswered(name, failed, s.rerun)
+		}
 	case reason == engine.StoreUnavailable:
-		// An earlier attempt may have taken the step, so this one must not go on without it.
 		failed.didNothing = true
-		outer.stopped.CompareAndSwap(nil, failed)
+		stops.addUnanswered(name, failed, true)
 	case reason != "" && reason != engine.Duplicate:
 		// No retry can read a lost result either, or change the request.
-		return Reply{}, outer.stopInDoubt(name, failed.status, res.NeedsOperator || failed.Final)
+		return Reply{}, inDoubt(failed, res.NeedsOperator || failed.Final)
 	default:
 		failed.stepsAnswer = failed.Final
+		stops.answered(name)
 	}
 	return Reply{}, failed
+}
+
+// do takes the step through the engine. If it has finished, but its result was too large or
+// does not fit its type, an operator can give it another.
+func (s *step) do(ctx context.Context, a *engine.Attempt, name string, p *policy.Policy) (engine.Result, Reply, error) {
+	for correction := 0; ; correction++ {
+		c := s.outer.guard.newCall(ctx, Call{Method: s.outer.Method, Policy: p, Transport: s, ResultType: s.ResultType()})
+		c.Sum = a.Sum()
+		c.sum = fingerprint.Sum{Sorted: c.Sum[0], GoOrder: c.Sum[1]}
+		res, err := a.DoStep(ctx, name, correction, &c.Request)
+		if err != nil {
+			return res, Reply{}, err
+		}
+		reply := c.reply(res)
+		if unreadable := res.Answer != nil || errors.Is(res.Err, engine.ErrNotKept); !unreadable || wire.ReasonOf(reply.Status) != engine.ResultLost {
+			return res, reply, nil
+		}
+		p = s.outer.policy.ForStep() // under which only an operator settles a key
+	}
 }
 
 func (c *call) stepPolicy(ctx context.Context, opts []policy.Option) (p *policy.Policy, err error) {
@@ -96,41 +137,3 @@ func (c *call) stepPolicy(ctx context.Context, opts []policy.Option) (p *policy.
 		return p, nil
 	}
 }
-
-// stopInDoubt makes a step's doubt the call's error, unless an earlier step's is.
-func (c *call) stopInDoubt(step string, st *status.Status, needsOperator bool) error {
-	st = status.Newf(st.Code(), "step %q: %s", step, st.Message())
-	doubt := &ResultError{status: unknownStatus(engine.CauseError, st), needsOperator: needsOperator}
-	for {
-		// A doubt takes the place of a step that the store kept from running.
-		earlier := c.stopped.Load()
-		if earlier != nil && !earlier.didNothing {
-			return earlier
-		}
-		if c.stopped.CompareAndSwap(earlier, doubt) {
-			return doubt
-		}
-	}
-}
-
-// ResultError is an error of Do or Step. It has nothing that a replay would lack.
-type ResultError struct {
-	status *status.Status
-	// Final says that a repeat would get the same again.
-	Final bool
-	// These are for a step.
-	didNothing, needsOperator, stepsAnswer bool
-}
-
-// NewResultError returns the error of a reply that has a status.
-func NewResultError(r Reply) *ResultError { return &ResultError{status: r.Status, Final: r.Final} }
-
-// Misuse is the error for a call of Do or Step that the program has got wrong.
-func Misuse(format string, args ...any) error {
-	return &ResultError{status: status.Newf(codes.Internal, "idempotency: "+format, args...)}
-}
-
-func (e *ResultError) Error() string { return e.status.Message() }
-
-// GRPCStatus is how package status reads the error.
-func (e *ResultError) GRPCStatus() *status.Status { return e.status }

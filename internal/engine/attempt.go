@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency/internal/wait"
-	"github.com/idempotency/idempotency/store"
 )
 
 var errGraceOver = errors.New("idempotency: the caller left, and the grace period is over")
@@ -28,6 +27,7 @@ type Attempt struct {
 	phase        atomic.Int32
 
 	steps      atomic.Pointer[steps]      // of the call; made by its first step
+	usedPaths  map[string]bool            // of its own steps that are running or have an answer; under steps.mu
 	downstream atomic.Pointer[downstream] // made by its first call
 }
 
@@ -62,14 +62,6 @@ func (a *Attempt) Sum() Sum {
 	return a.lease.claim.sum
 }
 
-// Commit saves an answer in the handler's own transaction.
-func (a *Attempt) Commit(ctx context.Context, tx store.Tx, answer Answer) error {
-	if a.lease == nil {
-		return errors.New("a reconciler gives its answer as a Verdict")
-	}
-	return a.lease.commit(ctx, tx, a.engine.saver.seal(a.lease, answer))
-}
-
 // newAttempt makes a handler's context. That ends a grace period after the caller's,
 // when the claim may have been taken over, or late in a shutdown.
 func (c *call) newAttempt(l *lease) *Attempt {
@@ -77,10 +69,7 @@ func (c *call) newAttempt(l *lease) *Attempt {
 	a.steps.Store(c.steps)
 	caller, grace, shutdown := c.ctx, c.Policy.Grace, c.engine.admission.handlers
 
-	ctx, stopDeadline := context.WithoutCancel(caller), func() {}
-	if deadline, ok := caller.Deadline(); ok {
-		ctx, stopDeadline = context.WithDeadline(ctx, deadline.Add(grace))
-	}
+	ctx, stopDeadline := withoutCancel(caller, grace)
 	a.Context, a.cancel = context.WithCancelCause(ctx)
 	a.countRunning(1)
 	if shutdown.Err() != nil {
@@ -91,6 +80,14 @@ func (c *call) newAttempt(l *lease) *Attempt {
 	a.stopWatching = func() { stopDeadline(); stopCaller(); stopShutdown() }
 	l.keepAlive(a.cancel)
 	return a
+}
+
+// withoutCancel returns a context that ends only by ctx's deadline, put off by extra.
+func withoutCancel(ctx context.Context, extra time.Duration) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		return context.WithDeadline(context.WithoutCancel(ctx), deadline.Add(extra))
+	}
+	return context.WithoutCancel(ctx), func() {}
 }
 
 // outlive runs once the caller has left.

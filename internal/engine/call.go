@@ -45,7 +45,9 @@ type history struct {
 	vouchedSince time.Time
 	// expires, if not zero, is when the key's answer must go.
 	expires time.Time
-	err     error // why the key may not be run
+	// unreadable says that the key stands in for a step whose result cannot be read. It never runs.
+	unreadable bool
+	err        error // why the key may not be run
 }
 
 func newCall(ctx context.Context, e *Engine, req *Request, id store.ID) *call {
@@ -95,6 +97,7 @@ func (c *call) leadOrFollow() (res Result) {
 		if res.record != nil {
 			return c.replay(res.record)
 		}
+		c.First = false // whatever the caller says
 	}
 	var shared *Result
 	defer func() { fs.end(key, &c.flight, shared) }()
@@ -104,7 +107,7 @@ func (c *call) leadOrFollow() (res Result) {
 	res = c.lead()
 	// Do not share a result that came from this caller's deadline or its own failed run.
 	outOfTime := res.Reason == InProgress || res.Reason == StoreUnavailable && wait.Err(c.ctx) != nil
-	if res.record != nil || !outOfTime && res.Ending == NotRun {
+	if res.record != nil && !res.unconfirmed || !outOfTime && res.Ending == NotRun {
 		shared = &res
 	}
 	return res
@@ -217,17 +220,29 @@ func (c *call) confirm(err error) {
 		return
 	}
 	l.expires = h.expires
-	if c.seen.state == free && !h.firstSent.IsZero() {
-		since := c.seen.freeSince(h.firstSent)
-		if mayBeForgotten(since, l.vouchedSince, c.Policy.TTL) || since.Before(h.vouchedSince) {
-			c.lease = nil
-			w := &save{lease: l, next: l.forgotten(since)}
-			c.engine.saver.save(w, true)
-			c.observe(w.found, w.err)
-			return
-		}
+	if next := c.inPlaceOfRun(h); next.State != store.Absent {
+		c.lease = nil
+		w := &save{lease: l, next: next}
+		c.engine.saver.save(w, true)
+		c.observe(w.found, w.err)
+		return
 	}
 	c.seen.state = owned
+}
+
+// inPlaceOfRun returns the record for a key that was found free, if that does not show it
+// to be new. Otherwise it returns the zero Record.
+func (c *call) inPlaceOfRun(h history) store.Record {
+	l, since := c.lease, c.seen.freeSince(h.firstSent)
+	switch {
+	case c.seen.state != free:
+	case h.unreadable:
+		return l.unknown(CauseUnreadable, nil)
+	case h.firstSent.IsZero():
+	case mayBeForgotten(since, l.vouchedSince, c.Policy.TTL) || since.Before(h.vouchedSince):
+		return l.forgotten(since)
+	}
+	return store.Record{}
 }
 
 func (c *call) history() history {

@@ -16,6 +16,7 @@
 //
 //	lease.go       holding and renewing a claim
 //	attempt.go     the context of a handler or a reconciler
+//	commit.go      answers that a handler saves in its own transaction
 //	single.go      calls that need no claim
 //	steps.go       the keys inside a call
 //	downstream.go  the keys of the calls that a handler makes

@@ -13,8 +13,11 @@ import (
 	"github.com/idempotency/idempotency/store"
 )
 
-// ErrNotSure is why a handler may not make a downstream call.
-var ErrNotSure = errors.New("this call may have been made already")
+// Why a handler may not make a downstream call.
+var (
+	ErrNotSure = errors.New("this call may have been made already")
+	ErrStopped = errors.New("a step has no answer")
+)
 
 // Outgoing is a call that a handler is about to make to another service.
 type Outgoing struct {
@@ -62,10 +65,13 @@ type downstream struct {
 
 // Ticket returns the ticket for a call that the handler makes. The error is an
 // [ErrNotSure], after which any failure of the handler leaves its key unknown,
-// or the store's. A reconciler gets nil.
+// an [ErrStopped] or the store's. A reconciler gets nil.
 func (a *Attempt) Ticket(ctx context.Context, call Outgoing) (*Ticket, error) {
 	if a.lease == nil {
 		return nil, nil
+	}
+	if err := a.Work.MayContinue(); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrStopped, err)
 	}
 	d := a.calls()
 	d.mu.Lock()

@@ -25,7 +25,9 @@ type Config struct {
 // Policy is how one method's keys are treated.
 type Policy struct {
 	TTL, Lease, Wait, Grace time.Duration
-	Recovery                Recovery
+	// UnknownTTL is how long a key with no answer is kept, if that is longer than TTL.
+	UnknownTTL time.Duration
+	Recovery   Recovery
 	// MaxAbandoned is how many of a scope's handlers may go on after their callers
 	// have left, before it may claim no more keys. All scopes may have twice that.
 	MaxAbandoned int
@@ -52,6 +54,11 @@ type Request struct {
 	FirstSent time.Time
 	// First is the caller's word that this is a first attempt. Safety never rests on it.
 	First bool
+	// WaitForSave holds the result back until the call and its steps are saved, since the
+	// process may exit at once. If the store fails, it waits for up to one lease.
+	WaitForSave bool
+	// ResultType is kept in the claim, so that an operator's answer can be checked against it.
+	ResultType string
 }
 
 // Work is package core's side of one call.
@@ -64,6 +71,9 @@ type Work interface {
 	// Agrees reports whether the handler returned the response that is in the
 	// bytes of an answer which it passed to [Attempt.Commit].
 	Agrees(committed []byte) bool
+	// MayContinue is asked before each downstream call of the handler's. It fails while a step
+	// keeps the run from going on.
+	MayContinue() error
 	// Reconcile finds out what became of an unknown attempt.
 	Reconcile(*Attempt) (Verdict, error)
 }
@@ -102,6 +112,9 @@ type Result struct {
 	NeedsOperator bool
 
 	record []byte // the stored form of the key's answer
+	// unconfirmed says that only the handler's word shows record to be committed, so
+	// nobody but its own caller may be given it.
+	unconfirmed bool
 }
 
 // Size is the length of the key's stored answer, or 0.

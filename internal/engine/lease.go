@@ -6,9 +6,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	mathrand "math/rand/v2"
-	"slices"
 	"sync"
 	"time"
 
@@ -47,17 +45,19 @@ type lease struct {
 	vouchedSince time.Time
 	expires      time.Time // of a step's answer
 	replicated   bool      // the store's writes are to be waited for
+	resumed      bool      // it goes on from an earlier attempt, which may have run steps
 	unused       bool      // the handler is not going to run
 	unclaimed    bool      // there is no claim: the handler's transaction creates the record
 
-	mu       sync.Mutex
-	state    leaseState
-	version  store.Version // the latest that this owner is known to have written
-	answer   []byte        // the record that it has tried to save, if any
-	commits  [][]byte      // the records that the handler has passed to its transactions
-	taken    []byte        // the last of them, if its transaction took it
-	renewals int           // that succeeded
-	timer    *time.Timer
+	mu        sync.Mutex
+	state     leaseState
+	version   store.Version // the latest that this owner is known to have written
+	answer    []byte        // the record that it has tried to save, if any
+	commits   [][]byte      // the records that the handler has passed to its transactions
+	completed bool          // the handler has called Complete, whether or not that reached a transaction
+	taken     []byte        // the last of them, if its transaction took it
+	renewals  int           // that succeeded
+	timer     *time.Timer
 	// renewed is when the last good write of the claim was sent. The store starts
 	// a lease no earlier than that, so this count errs on the safe side.
 	renewed time.Time
@@ -73,15 +73,23 @@ func (c *call) newLease() *lease {
 	_, _ = rand.Read(l.owner[:]) // never fails
 	l.claim = claim{
 		Identity: c.Identity, sum: c.Sum, number: seen.claim.number + 1, started: now,
-		lease: c.Policy.Lease, ttl: c.Policy.TTL, host: c.engine.host,
+		lease: c.Policy.Lease, ttl: c.Policy.TTL, host: c.engine.host, resultType: c.ResultType,
 	}
-	if seen.state == free {
+	switch seen.state {
+	case free:
 		l.series = series{l.owner, seen.freeSince(cmp.Or(c.FirstSent, now))}
-	} else {
-		// The steps have the first attempt's fingerprint, which another build may compute differently.
-		l.series, l.claim.sum = seen.claim.series, seen.sum
+	case unfinished: // As after a release, no earlier attempt is in doubt. Only its steps go on.
+		l.series, l.claim.number = series{l.owner, seen.claim.series.since}, 1
+	default:
+		l.series = seen.claim.series
+		// Under Reconcile, somebody has found out that the forgotten attempt did nothing.
+		l.claim.forgotten = seen.claim.forgotten && c.Policy.Recovery == Rerun
 	}
-	if c.Policy.Recovery != Refuse {
+	if seen.state != free {
+		// The steps have the first attempt's fingerprint, which another build may compute differently.
+		l.claim.sum, l.resumed = seen.sum, true
+	}
+	if c.Policy.Recovery != Refuse || seen.state == unfinished {
 		l.claim.series = l.series
 	}
 	return l
@@ -92,9 +100,9 @@ func newVersion(owner store.Token) store.Version {
 }
 
 // held is the claim with some lease left. The record outlasts the lease by the
-// TTL, so that a crash never makes the key look new.
+// unknown TTL, so that a crash never makes the key look new.
 func (l *lease) held(left time.Duration) store.Record {
-	return store.Record{State: store.Held, Version: newVersion(l.owner), Lease: left, TTL: left + l.policy.TTL, Data: l.data}
+	return store.Record{State: store.Held, Version: newVersion(l.owner), Lease: left, TTL: left + max(l.policy.UnknownTTL, l.policy.TTL), Data: l.data}
 }
 
 // unknown is the claim with no lease left, and the reason why.
@@ -110,6 +118,12 @@ func (l *lease) unknown(cause Cause, failure []byte) store.Record {
 func (l *lease) forgotten(started time.Time) store.Record {
 	l.claim.started, l.claim.series = started, series{}
 	return l.unknown(CauseForgotten, nil)
+}
+
+// unfinished is the claim of a call whose steps began at that time, for any retry to go on with.
+func (l *lease) unfinished(began time.Time) store.Record {
+	l.claim.series = series{l.owner, began}
+	return l.unknown(CauseUnfinished, nil)
 }
 
 func (l *lease) answered(data []byte) store.Record {
@@ -159,7 +173,7 @@ func (l *lease) acquire(ctx context.Context) (found store.Record, mayHold bool, 
 	ctx, cancel := l.store.withTimeout(ctx)
 	defer cancel()
 	l.renewed = time.Now()
-	found, err = l.write(ctx, l.held(l.policy.Lease))
+	found, err = l.writeWhenUnlocked(ctx, l.held(l.policy.Lease))
 	return found, err != nil || l.state != displaced, err
 }
 
@@ -176,9 +190,6 @@ func (l *lease) write(ctx context.Context, next store.Record) (store.Record, err
 	l.mu.Unlock()
 	for {
 		rec, err := l.store.put(ctx, l.id, old, next)
-		if errors.Is(err, store.ErrBusy) && wait.Sleep(ctx, pollInterval) == nil {
-			continue
-		}
 		if err != nil {
 			return store.Record{}, err
 		}
@@ -186,6 +197,16 @@ func (l *lease) write(ctx context.Context, next store.Record) (store.Record, err
 			return rec, nil
 		}
 		old = rec.Version
+	}
+}
+
+// writeWhenUnlocked is write, but waits while another writer has the record locked.
+func (l *lease) writeWhenUnlocked(ctx context.Context, next store.Record) (store.Record, error) {
+	for {
+		rec, err := l.write(ctx, next)
+		if !errors.Is(err, store.ErrBusy) || wait.Sleep(ctx, pollInterval) != nil {
+			return rec, err
+		}
 	}
 }
 
@@ -216,54 +237,11 @@ func (l *lease) afterWrite(next, rec store.Record) (again bool) {
 	return !written && ours
 }
 
-// isCommit needs l.mu.
-func (l *lease) isCommit(rec store.Record) bool {
-	return rec.State == store.Done && slices.ContainsFunc(l.commits, func(data []byte) bool { return bytes.Equal(data, rec.Data) })
-}
-
-// commit saves data in the handler's transaction.
-func (l *lease) commit(ctx context.Context, tx store.Tx, data []byte) (err error) {
-	l.mu.Lock()
-	l.commits, l.taken = append(l.commits, data), nil // first, since even a write that seems to fail may be committed
-	l.mu.Unlock()
-	ttl := answerTTL(l.policy, l.expires)
-	if !l.unclaimed {
-		err = tx.Complete(ctx, l.id, l.owner, data, ttl)
-	} else if creator, ok := tx.(store.CreatingTx); ok {
-		err = creator.Create(ctx, l.id, data, ttl)
-	} else {
-		err = fmt.Errorf("WithSingleTransaction needs a store.CreatingTx, which %T is not", tx)
-	}
-	if err == nil {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.taken = data
-	}
-	return err
-}
-
-// lastCommit returns the last record that the handler passed to a transaction, or nil.
-func (l *lease) lastCommit() []byte {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if len(l.commits) == 0 {
-		return nil
-	}
-	return l.commits[len(l.commits)-1]
-}
-
-// takenCommit is lastCommit, but nil if the transaction did not take that record.
-func (l *lease) takenCommit() []byte {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.taken
-}
-
 // inDoubt reports whether the key may be, or soon be, anything but this owner's to answer.
 func (l *lease) inDoubt() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.state != holding || len(l.commits) > 0 || time.Since(l.renewed) > l.policy.Lease/2
+	return l.state != holding || l.completed || time.Since(l.renewed) > l.policy.Lease/2
 }
 
 // outcome says what a final write of next found. With the zero Record for next,
@@ -276,7 +254,8 @@ func (l *lease) outcome(next, rec store.Record, err error) saveOutcome {
 		return unsaved
 	case l.isCommit(rec):
 		return committed
-	case rec.Is(next), next.State == store.Absent && rec.State == store.Released:
+	// Each try at a claim or a release has a version of its own.
+	case rec.State == next.State && bytes.Equal(rec.Data, next.Data), next.State == store.Absent && rec.State == store.Released:
 		return written
 	case rec.State == store.Done:
 		return otherAnswer
@@ -314,6 +293,19 @@ func (l *lease) unsavedAnswer() store.Record {
 		return store.Record{}
 	}
 	return l.answered(l.answer)
+}
+
+// extend renews a lease whose timer has stopped, if that is due.
+func (l *lease) extend(ctx context.Context) {
+	l.mu.Lock()
+	due := time.Since(l.renewed) > l.policy.Lease/3
+	if due {
+		l.renewed = time.Now()
+	}
+	l.mu.Unlock()
+	if due {
+		_, _ = l.write(ctx, l.held(l.policy.Lease)) // The transaction's lock keeps the key safe without it.
+	}
 }
 
 func (l *lease) renewalCount() int {
@@ -358,7 +350,7 @@ func (l *lease) renew() {
 	l.mu.Unlock()
 
 	ctx, cancel := context.WithDeadline(context.Background(), deadline)
-	rec, err := l.write(ctx, l.held(length))
+	rec, err := l.writeWhenUnlocked(ctx, l.held(length))
 	cancel()
 
 	l.mu.Lock()

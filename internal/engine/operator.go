@@ -38,6 +38,7 @@ type Entry struct {
 	ExpiresIn, UnknownFor time.Duration
 	Host                  string
 	Cause                 Cause
+	ResultType            string
 	// A done key has Answer, or else Lost says why it cannot be read. An unknown
 	// key's Answer is the error that its handler ended with, if that can be read.
 	Answer []byte
@@ -148,8 +149,9 @@ func (e *Engine) describe(key Identity, id store.ID, rec store.Record) Entry {
 		entry.State, entry.ExpiresIn = StateAbsent, 0
 	case running:
 		entry.State, entry.Claim, entry.Host = StateRunning, seen.claim.public(id), seen.claim.host
-	case lapsed, silent:
+	case unfinished, lapsed, silent:
 		entry.State, entry.Claim, entry.Host, entry.UnknownFor = StateUnknown, seen.claim.public(id), seen.claim.host, -rec.Lease
+		entry.ResultType = seen.claim.resultType
 		entry.Cause, entry.Answer = seen.claim.cause, seen.failure(e.keys, id)
 	default:
 		entry.State, entry.Answer, entry.Lost = StateDone, seen.answer, seen.err
@@ -164,20 +166,26 @@ func (e *Engine) Settle(ctx context.Context, entry Entry, v Verdict) (err error)
 		return ErrNotUnknown
 	}
 	seen, st := entry.seen, e.storeFor(ctx, entry.Identity, time.Now())
-	next, why := released(seen.record.Version.Owner), "released, because nothing happened"
+	if seen.state == unfinished {
+		seen.state = silent // Its owner has ended, and has no effect on its way.
+	}
+	var next store.Record
+	why := "released, because nothing happened"
 	switch act, _ := decide(seen.state, Reconcile, true, v.Finding); act {
 	case acquire:
+		next, err = e.releaseOf(ctx, entry)
 	case saveVerdict:
 		next, why = store.Record{State: store.Done, TTL: seen.claim.ttl}, "resolved with an answer"
 		next.Data, err = sealAnswer(e.keys, entry.ID, seen.sum, v.Answer)
-		if err != nil {
-			return err
-		}
 	case await:
 		left := (seen.claim.lease - entry.UnknownFor).Round(time.Millisecond)
 		return fmt.Errorf("%w; look at the key again in %v, and then check what happened", ErrTooEarly, left)
 	default:
 		return errors.New("the verdict is the zero value, which means that nobody can tell")
+	}
+
+	if err != nil {
+		return err
 	}
 
 	rec, err := e.saver.saveVerdict(ctx, st, entry.ID, &seen, next)
@@ -191,4 +199,25 @@ func (e *Engine) Settle(ctx context.Context, entry Entry, v Verdict) (err error)
 	}
 	st.events.send(Event{Decision: Settled, Code: v.Code, Why: why, Size: len(next.Data)})
 	return nil
+}
+
+// releaseOf returns the record that lets a retry run an unknown key. A call that has steps
+// becomes unfinished instead of free, so that it stays listed and its steps do not run again.
+func (e *Engine) releaseOf(ctx context.Context, entry Entry) (store.Record, error) {
+	was, c := entry.seen.record, entry.seen.claim
+	if c.cause == CauseUnreadable {
+		return store.Record{}, errors.New("the step has finished, and only its result cannot be read; give it a result")
+	}
+	if c.cause != CauseUnfinished {
+		now, err := e.inspect(ctx, entry.Identity, entry.ID)
+		if err != nil || len(now.Steps) == 0 {
+			return released(was.Version.Owner), err
+		}
+	}
+	if !c.series.known() {
+		c.series = series{was.Version.Owner, c.started}
+	}
+	c.cause, c.failure, c.forgotten = CauseUnfinished, nil, false
+	// The owner stays, so that it can still save its answer if it is only slow.
+	return store.Record{State: store.Held, Version: newVersion(was.Version.Owner), TTL: max(was.TTL, c.ttl), Data: c.encode(entry.ID)}, nil
 }

@@ -35,10 +35,12 @@ const (
 
 // The tags of notes.
 const (
-	noteSeries  = iota + 1 // token(16) since(Unix ms)
-	noteCause              // a Cause
-	noteFailure            // an answer record
-	noteStep               // a path
+	noteSeries     = iota + 1 // token(16) since(Unix ms)
+	noteCause                 // a Cause
+	noteFailure               // an answer record
+	noteStep                  // a path
+	noteForgotten             // any text
+	noteResultType            // text, which is package core's
 )
 
 // unchecked is the data of a released record whose writer does not know that
@@ -120,11 +122,15 @@ type claim struct {
 	lease, ttl time.Duration
 	host       string
 
-	// series is kept where a takeover may need it.
+	// series is kept where a later attempt may need it.
 	series series
 	// A key that its owner left unknown has a cause, and may have the handler's error.
 	cause   Cause
 	failure []byte
+	// forgotten says that an attempt which the store has forgotten may have taken effect.
+	forgotten bool
+	// resultType is [Request.ResultType].
+	resultType string
 }
 
 // series is an attempt that found its key free, and the reruns that follow it.
@@ -140,15 +146,18 @@ type Cause string
 
 // The causes.
 const (
-	CauseCrash     Cause = "crash"
-	CauseError     Cause = "error"
-	CauseDoubt     Cause = "doubt"
-	CauseCancelled Cause = "cancelled"
-	CausePanic     Cause = "panic"
-	CauseForgotten Cause = "forgotten"
+	CauseCrash      Cause = "crash"
+	CauseError      Cause = "error"
+	CauseDoubt      Cause = "doubt"
+	CauseCancelled  Cause = "cancelled"
+	CausePanic      Cause = "panic"
+	CauseForgotten  Cause = "forgotten"
+	CauseRolledBack Cause = "rolled_back"
+	CauseUnfinished Cause = "unfinished"
+	CauseUnreadable Cause = "unreadable"
 )
 
-var causes = [...]Cause{Broke: CauseError, InDoubt: CauseDoubt, Cancelled: CauseCancelled}
+var causes = [...]Cause{Unfinished: CauseUnfinished, Broke: CauseError, InDoubt: CauseDoubt, Cancelled: CauseCancelled}
 
 // Claim is what a handler, a reconciler and an operator know an attempt by.
 type Claim struct {
@@ -180,6 +189,10 @@ func (c *claim) encode(id store.ID) []byte {
 	note(noteStep, []byte(c.Step))
 	note(noteCause, []byte(c.cause))
 	note(noteFailure, c.failure)
+	if c.forgotten && c.cause != CauseForgotten {
+		note(noteForgotten, []byte{1})
+	}
+	note(noteResultType, []byte(c.resultType))
 	host := c.host
 	if notes != nil {
 		host += "\x00" + string(notes)
@@ -215,6 +228,11 @@ func decodeClaim(id store.ID, data []byte) (claim, error) {
 			c.Step = string(text.Rest())
 		case noteCause:
 			c.cause = Cause(text.Rest())
+			c.forgotten = c.forgotten || c.cause == CauseForgotten
+		case noteForgotten:
+			c.forgotten = true
+		case noteResultType:
+			c.resultType = string(text.Rest())
 		case noteFailure:
 			c.failure = text.Rest()
 		}

@@ -43,6 +43,7 @@ const (
 	unreachable                 // the store failed, or this server can take no new claim
 	overloaded                  // the key needs a claim, and too many handlers have outlived their callers
 	expired                     // it is a step that needs a claim, and its call is too old for its steps to be known
+	unfinished                  // it has finished steps and no answer, and its handler has done nothing else
 	lapsed                      // that lease has run out, but its owner may only be slow
 	silent                      // a further lease has passed with no word from the owner
 )
@@ -90,7 +91,7 @@ const (
 // its reruns. The reason goes with refuse.
 func decide(state keyState, recovery Recovery, mayRerun bool, finding Finding) (action, Reason) {
 	switch state {
-	case free:
+	case free, unfinished:
 		return acquire, ""
 	case owned:
 		return run, ""
@@ -198,8 +199,14 @@ const (
 	NotRun Ending = iota
 	// Answered makes the key done.
 	Answered
+	// Completed is a response from a handler that has called Complete. Only its transaction
+	// can make the key done. If that does not commit, the key is unknown.
+	Completed
 	// DidNothing puts the key back as it was before the claim.
 	DidNothing
+	// Unfinished is DidNothing after a step that did something. The key stays listed, and
+	// any retry may run it.
+	Unfinished
 	// Broke leaves the key unknown, and the caller gets the handler's own error.
 	Broke
 	// InDoubt leaves the key unknown, because the handler or a call of its said so.
@@ -212,21 +219,33 @@ const (
 // Unknown reports whether the ending leaves the key unknown.
 func (e Ending) Unknown() bool { return e >= Broke }
 
-// endingFor says what a return means. cancelled says that the
-// handler's context had ended, and repeatable that all it has done outside its
-// steps is safe to do again.
-func endingFor(ret Return, cancelled, repeatable bool) Ending {
+// runFacts is what the engine has seen of a handler's run, apart from what it returned.
+type runFacts struct {
+	cancelled  bool // its context had ended
+	repeatable bool // all that it has done outside its steps is safe to do again
+	completed  bool // it has called Complete
+	hasSteps   bool // it found the key free, and has a step that is finished or still running
+}
+
+// endingFor says what a return means.
+func endingFor(ret Return, run runFacts) Ending {
+	didNothing := DidNothing
+	if run.hasSteps {
+		didNothing = Unfinished
+	}
 	switch {
+	case ret == Response && run.completed:
+		return Completed
 	case ret == Response:
 		return Answered
-	case ret == MarkedNotExecuted, ret == Interrupted && repeatable:
-		return DidNothing
+	case ret == MarkedNotExecuted, ret == Interrupted && run.repeatable:
+		return didNothing
 	case ret == MarkedUnknown, ret == DownstreamDoubt, ret == NeedsOperator:
 		return InDoubt
-	case cancelled:
+	case run.cancelled:
 		return Cancelled
 	case ret == RetryableError:
-		return DidNothing
+		return didNothing
 	case ret == Breakage, ret == Interrupted:
 		return Broke
 	default:
@@ -237,9 +256,8 @@ func endingFor(ret Return, cancelled, repeatable bool) Ending {
 // replyConditions is what decides whether a caller waits for its answer to be saved.
 type replyConditions struct {
 	takeover   bool // another attempt may take the key over
-	committed  bool // the handler has committed the answer that it returned
 	noWaiting  bool // duplicates do not wait
-	mustWait   bool // the guard or the store asks for it
+	mustWait   bool // the guard, the call or the store asks for it
 	leaseDoubt bool // the claim may not last until the save lands
 }
 
@@ -247,7 +265,7 @@ type replyConditions struct {
 // saved. The claim keeps everybody else from running the handler meanwhile, so
 // the caller waits only where the difference would show.
 func replyFirst(s replyConditions) bool {
-	return !s.mustWait && (s.committed || !s.takeover && !s.noWaiting && !s.leaseDoubt)
+	return !s.mustWait && !s.takeover && !s.noWaiting && !s.leaseDoubt
 }
 
 // saveOutcome is what a final write found.
@@ -259,8 +277,8 @@ const (
 	otherAnswer                     // somebody else had saved an answer
 	otherRunning                    // another attempt is running the key
 	otherUnknown                    // another attempt took the key, and its fate is not known
-	unsaved                         // the store failed, and the write is being retried
-	unsure                          // the same, and the handler may have committed something else
+	unsaved                         // the store failed, or the handler's transaction is still open; the write is being retried
+	unsure                          // the same, and what the handler returned is not what it may have committed
 )
 
 // Reply is what a caller gets.
@@ -290,9 +308,11 @@ func replyFor(ending Ending, found saveOutcome) (Reply, Reason) {
 		return ReplyOwn, ""
 	case found == unsure:
 		return ReplyRefusal, OutcomeUnknown
-	case ending == Answered && found == otherRunning:
+	case ending == DidNothing, ending == Unfinished:
+		return ReplyOwn, ""
+	case found == otherRunning:
 		return ReplyRefusal, InProgress
-	case ending == Answered && found == otherUnknown:
+	case found == otherUnknown, ending == Completed && found == written: // The latter has rolled back.
 		return ReplyRefusal, OutcomeUnknown
 	default:
 		return ReplyOwn, ""

@@ -46,7 +46,8 @@ func TestDecide(t *testing.T) {
 		unreadable  RESULT_LOST       RESULT_LOST       RESULT_LOST       RESULT_LOST
 		unreachable STORE_UNAVAILABLE STORE_UNAVAILABLE STORE_UNAVAILABLE STORE_UNAVAILABLE
 		overloaded  OVERLOADED        OVERLOADED        OVERLOADED        OVERLOADED
-		expired     OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   OUTCOME_UNKNOWN`
+		expired     OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   OUTCOME_UNKNOWN   OUTCOME_UNKNOWN
+		unfinished  acquire           acquire           acquire           acquire`
 	const findings = `
 		            notAsked          CannotTell        FoundNothing      FoundAnswer`
 	type policy struct {
@@ -103,19 +104,26 @@ func TestApplyDownstreamDoubt(t *testing.T) {
 }
 
 func TestEndingFor(t *testing.T) {
-	names := [...]string{NotRun: "NotRun", Answered: "Answered", DidNothing: "DidNothing", Broke: "Broke", InDoubt: "InDoubt", Cancelled: "Cancelled"}
+	names := [...]string{
+		NotRun: "NotRun", Answered: "Answered", Completed: "Completed", DidNothing: "DidNothing", Unfinished: "Unfinished",
+		Broke: "Broke", InDoubt: "InDoubt", Cancelled: "Cancelled",
+	}
+	facts := [...]runFacts{
+		{}, {cancelled: true}, {repeatable: true}, {cancelled: true, repeatable: true},
+		{completed: true}, {hasSteps: true}, {hasSteps: true, repeatable: true},
+	}
 	cells(t, `
-		                  plain    cancelled repeatable both
-		Response          Answered Answered  Answered   Answered
-		DefiniteError     Answered Cancelled Answered   Cancelled
-		RetryableError    DidNothing   Cancelled DidNothing     Cancelled
-		Breakage          Broke    Cancelled Broke      Cancelled
-		DownstreamDoubt   InDoubt  InDoubt   InDoubt    InDoubt
-		NeedsOperator             InDoubt  InDoubt   InDoubt    InDoubt
-		Interrupted       Broke    Cancelled DidNothing     DidNothing
-		MarkedNotExecuted DidNothing   DidNothing    DidNothing     DidNothing
-		MarkedUnknown     InDoubt  InDoubt   InDoubt    InDoubt`,
-		int(MarkedUnknown)+1, 4, func(ret, column int) string { return names[endingFor(Return(ret), column%2 == 1, column >= 2)] })
+		                  plain      cancelled  repeatable both       completed  hasSteps   repeatableWithSteps
+		Response          Answered   Answered   Answered   Answered   Completed  Answered   Answered
+		DefiniteError     Answered   Cancelled  Answered   Cancelled  Answered   Answered   Answered
+		RetryableError    DidNothing Cancelled  DidNothing Cancelled  DidNothing Unfinished Unfinished
+		Breakage          Broke      Cancelled  Broke      Cancelled  Broke      Broke      Broke
+		DownstreamDoubt   InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt
+		NeedsOperator     InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt
+		Interrupted       Broke      Cancelled  DidNothing DidNothing Broke      Broke      Unfinished
+		MarkedNotExecuted DidNothing DidNothing DidNothing DidNothing DidNothing Unfinished Unfinished
+		MarkedUnknown     InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt`,
+		int(MarkedUnknown)+1, len(facts), func(ret, column int) string { return names[endingFor(Return(ret), facts[column])] })
 }
 
 func TestMayBeForgotten(t *testing.T) {
@@ -132,14 +140,14 @@ func TestMayBeForgotten(t *testing.T) {
 func TestReplyFor(t *testing.T) {
 	names := [...]string{ReplyRefusal: "no reason", ReplyOwn: "own", ReplyCommitted: "committed", ReplyStored: "stored"}
 	cells(t, `
-		             Answered        DidNothing          Broke     InDoubt   Cancelled
-		written      own             own             own       own       own
-		committed    committed       committed       committed committed committed
-		otherAnswer  stored          stored          stored    stored    stored
-		otherRunning IN_PROGRESS     own             own       own       own
-		otherUnknown OUTCOME_UNKNOWN own             own       own       own
-		unsaved      own             own             own       own       own
-		unsure       OUTCOME_UNKNOWN OUTCOME_UNKNOWN own       own       own`,
+		             Answered        Completed       DidNothing      Unfinished      Broke     InDoubt   Cancelled
+		written      own             OUTCOME_UNKNOWN own             own             own       own       own
+		committed    committed       committed       committed       committed       committed committed committed
+		otherAnswer  stored          stored          stored          stored          stored    stored    stored
+		otherRunning IN_PROGRESS     IN_PROGRESS     own             own             own       own       own
+		otherUnknown OUTCOME_UNKNOWN OUTCOME_UNKNOWN own             own             own       own       own
+		unsaved      own             own             own             own             own       own       own
+		unsure       OUTCOME_UNKNOWN OUTCOME_UNKNOWN OUTCOME_UNKNOWN OUTCOME_UNKNOWN own       own       own`,
 		int(unsure)+1, int(Cancelled), func(found, ending int) string {
 			reply, reason := replyFor(Ending(ending+1), saveOutcome(found))
 			if reason != "" && reply != ReplyRefusal {
@@ -152,12 +160,9 @@ func TestReplyFor(t *testing.T) {
 func TestReplyFirst(t *testing.T) {
 	cells(t, `
 		           nothingElse takeover noWaiting leaseDoubt mustWait
-		claimed    true        false    false     false      false
-		committed  true        true     true      true       false`,
-		2, 5, func(committed, n int) string {
-			return fmt.Sprint(replyFirst(replyConditions{
-				committed: committed == 1, takeover: n == 1, noWaiting: n == 2, leaseDoubt: n == 3, mustWait: n == 4,
-			}))
+		answered   true        false    false     false      false`,
+		1, 5, func(_, n int) string {
+			return fmt.Sprint(replyFirst(replyConditions{takeover: n == 1, noWaiting: n == 2, leaseDoubt: n == 3, mustWait: n == 4}))
 		})
 }
 

@@ -12,7 +12,7 @@ const maxFailure = 32 << 10
 
 // run runs the handler under the call's claim, and saves how it ended.
 func (c *call) run() Result {
-	if c.seen.record.State == store.Held {
+	if c.lease.claim.number > 1 {
 		c.events.send(Event{Decision: TakenOver, Why: "the earlier attempt's outcome is unknown, and the policy runs it again"})
 	}
 	c.waiter.end()
@@ -28,51 +28,57 @@ func (c *call) run() Result {
 			c.concludePanic(a, lastAttempt)
 		}
 	}()
-	c.steps.awaitSaves()
+	// A crash inside a step must leave no doubt about the steps before it.
+	for _, earlier := range c.steps.openSaves() {
+		<-earlier.tried
+	}
 	ret, answer := c.Work.Run(a)
 	cancelled := a.end()
 	ret = applyDownstreamDoubt(ret, a.downstream.Load().doubt())
-	if s := a.steps.Load(); s != nil && c.steps == nil && ret == Response {
-		c.engine.stepPredictor.learn(c.Method, s.paths())
+	if c.steps == nil && ret == Response {
+		c.engine.stepPredictor.learn(c.Method, a.steps.Load().paths())
 	}
-	// A release would give the handler's downstream calls new keys.
-	repeatable := c.Policy.Recovery == Rerun && a.downstream.Load() == nil
-	ending := endingFor(ret, cancelled, repeatable)
+	ending := endingFor(ret, runFacts{
+		cancelled: cancelled, completed: l.hasCompleted(),
+		// A release would give the handler's downstream calls new keys.
+		repeatable: c.Policy.Recovery == Rerun && a.downstream.Load() == nil,
+		// A step is listed with its call, and a key that was not free is listed already.
+		hasSteps: c.steps == nil && !l.resumed && a.hasSteps(ret),
+	})
 
 	var res Result
 	if l.unclaimed {
 		res = c.concludeUnclaimed(l, ret, ending, answer)
 	} else {
-		res = c.conclude(l, ending, answer)
-		res.NeedsOperator = res.Cause != "" && (lastAttempt || ret == NeedsOperator)
+		res = c.conclude(a, ending, answer)
+		res.NeedsOperator = res.Cause != "" && ending != Unfinished && (lastAttempt || ret == NeedsOperator)
 	}
 	concluded = true
 	return res
 }
 
 // conclude saves how the handler ended, and asks the rules what its caller gets.
-func (c *call) conclude(l *lease, ending Ending, answer Answer) Result {
-	e, w := c.engine, c.finalWrite(l, ending, answer)
-	commit, committed := c.agreedCommit(l, ending)
-	if committed {
-		w.answer, w.next = nil, l.answered(commit.record)
-	}
+func (c *call) conclude(a *Attempt, ending Ending, answer Answer) Result {
+	e, l, w := c.engine, a.lease, c.finalWrite(a, ending, answer)
 	wait := ending != Answered || !replyFirst(replyConditions{
-		takeover: c.Policy.Recovery != Refuse, committed: committed, noWaiting: c.Policy.Wait == 0,
-		mustWait: e.saveFirst || l.replicated, leaseDoubt: l.inDoubt(),
+		takeover: c.Policy.Recovery != Refuse, noWaiting: c.Policy.Wait == 0,
+		mustWait: e.saveFirst || c.WaitForSave || l.replicated, leaseDoubt: l.inDoubt(),
 	})
 	waited := e.saver.save(w, wait)
+	c.steps.addSave(w)
 	if !waited {
-		c.steps.addSave(w)
-		if committed {
-			return commit
-		}
 		return Result{Reply: ReplyOwn, Ending: ending, record: w.next.Data}
+	}
+	if c.WaitForSave {
+		c.awaitSaves(append(a.steps.Load().openSaves(), w))
 	}
 
 	found, err := w.found, w.err
 	outcome := l.outcome(w.next, found, err)
-	if last := l.lastCommit(); err != nil && last != nil && !c.agrees(last) {
+	if err != nil && l.hasCompleted() {
+		if res, ok := c.agreedCommit(l); ok && ending == Completed && outcome == unsaved {
+			return res
+		}
 		outcome = unsure
 	}
 	reply, reason := replyFor(ending, outcome)
@@ -89,22 +95,40 @@ func (c *call) conclude(l *lease, ending Ending, answer Answer) Result {
 	if ending == Answered && (outcome == otherAnswer || outcome == otherRunning || outcome == otherUnknown) {
 		c.events.send(Event{Decision: SaveFailed, Why: whyDisplaced, Err: err})
 	}
-	return c.resultAfterRun(ending, reply, reason, w.next, found)
+	res := c.resultAfterRun(ending, reply, reason, w.next, found)
+	if ending == Completed && outcome == written {
+		res.Err, res.Cause = ErrRolledBack, CauseRolledBack
+	}
+	return res
 }
 
 // finalWrite returns the save that an ending calls for.
-func (c *call) finalWrite(l *lease, ending Ending, answer Answer) *save {
+func (c *call) finalWrite(a *Attempt, ending Ending, answer Answer) *save {
+	l := a.lease
 	switch ending {
 	case Answered:
 		return &save{lease: l, answer: answer}
+	case Completed:
+		return &save{lease: l, next: l.unknown(CauseRolledBack, nil), afterCommit: true}
 	case DidNothing:
 		return &save{lease: l, next: l.restored()}
+	case Unfinished:
+		return &save{lease: l, next: l.unfinished(a.steps.Load().index.beganAt())}
 	}
 	var failure []byte
 	if answer.Size() <= maxFailure {
 		failure, _ = sealAnswer(c.engine.keys, l.id, Sum{}, answer) // the key is unknown without it too
 	}
 	return &save{lease: l, next: l.unknown(causes[ending], failure)}
+}
+
+// awaitSaves waits for no longer than a lease, after which the key is unknown to others anyway.
+func (c *call) awaitSaves(saves []*save) {
+	ctx, cancel := context.WithTimeout(c.ctx, c.Policy.Lease)
+	defer cancel()
+	for _, w := range saves {
+		w.await(ctx)
+	}
 }
 
 // concludePanic runs while a panic or a Goexit is on its way out of the handler.
@@ -116,23 +140,6 @@ func (c *call) concludePanic(a *Attempt, lastAttempt bool) {
 	}
 	c.events.send(Event{Decision: LeftUnknown, Cause: CausePanic, NeedsOperator: lastAttempt && !l.unclaimed,
 		Panicked: true, Why: "the handler panicked"})
-}
-
-// agreedCommit returns the answer that the handler's transaction took, if the handler
-// then returned the same.
-func (c *call) agreedCommit(l *lease, ending Ending) (Result, bool) {
-	taken := l.takenCommit()
-	if taken == nil || ending != Answered {
-		return Result{}, false
-	}
-	res := c.replay(taken)
-	res.Reply, res.Ending = ReplyCommitted, Answered
-	return res, res.Answer != nil && c.Work.Agrees(res.Answer)
-}
-
-func (c *call) agrees(commit []byte) bool {
-	answer := c.replay(commit).Answer
-	return answer != nil && c.Work.Agrees(answer)
 }
 
 // resultAfterRun builds the reply that the rules have chosen. The final write was of

@@ -24,7 +24,8 @@ import (
 //
 // The final record is an answer, a release, or the claim with no lease left, which
 // makes the key unknown. Whether the caller waits for it is the only choice, and
-// [replyFirst] makes that. A save whose first try fails is pending: it is tried again
+// [replyFirst] makes that. A success after Complete has the last of these as its final
+// record: the store takes it only if the transaction has rolled back. A save whose first try fails is pending: it is tried again
 // in the background for as long as the claim could matter.
 
 // The limits on saves that go on after their callers have been answered.
@@ -61,12 +62,17 @@ type save struct {
 	// answer, if not nil, is encoded to make next, once there is room for that.
 	answer Answer
 	next   store.Record
+	// afterCommit says that the handler's transaction may stay open, and keep the record
+	// locked, until after the caller has its reply.
+	afterCommit bool
 
 	// tried is closed after the first try, and found and err are then its result. An err
 	// that is set beforehand takes the place of that try: the store has only just failed.
 	tried chan struct{}
 	found store.Record
 	err   error
+	// retried is made if the first try fails, and is closed when the retries are over.
+	retried chan struct{}
 
 	releaseSlot func() // not nil while it has a slot for a large write
 }
@@ -184,7 +190,14 @@ func (s *saver) try(ctx context.Context, w *save) (_ store.Record, err error) {
 	defer w.freeSlot()
 	ctx, cancel := context.WithTimeout(ctx, l.store.timeout)
 	defer cancel()
-	found, err := l.write(ctx, w.next)
+	if w.afterCommit {
+		found, err := l.write(ctx, w.next)
+		if errors.Is(err, store.ErrBusy) {
+			l.extend(ctx)
+		}
+		return found, err
+	}
+	found, err := l.writeWhenUnlocked(ctx, w.next)
 	if err == nil && w.isLarge() {
 		s.large.written.Add(1)
 	}
@@ -194,7 +207,8 @@ func (s *saver) try(ctx context.Context, w *save) (_ store.Record, err error) {
 // makePending has a save that has failed tried again in the background.
 func (s *saver) makePending(w *save) {
 	l, why, cause := w.lease, "the store failed; the write is being retried", w.err
-	retry := &save{lease: l, next: w.next} // since the caller goes on reading w
+	w.retried = make(chan struct{})
+	retry := &save{lease: l, next: w.next, afterCommit: w.afterCommit, retried: w.retried} // since the caller goes on reading w
 	s.mu.Lock()
 	if retry.isLarge() && s.pendingBytes >= pendingLimit && s.checkCapacity(l.claim.Scope) != nil {
 		why, cause = whyDropped, errors.Join(errTooManyPending, cause)
@@ -209,14 +223,16 @@ func (s *saver) makePending(w *save) {
 
 	// The retries start last, so that their events follow this one, and whatever an observer does.
 	defer func() { go s.finishPending(retry, size) }()
-	// A call that gives its claim back unused reports the store's failure itself.
-	if !l.unused {
+	// A call that gives its claim back unused reports the store's failure itself, and a
+	// transaction that is still open is no failure.
+	if stillOpen := w.afterCommit && errors.Is(w.err, store.ErrBusy); !l.unused && !stillOpen {
 		l.store.events.send(Event{Decision: SaveFailed, Why: why, Err: cause})
 	}
 }
 
 func (s *saver) finishPending(w *save, size int64) {
 	defer s.admission.leave()
+	defer close(w.retried)
 	defer func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -258,6 +274,8 @@ func (s *saver) retry(w *save) {
 	switch {
 	case err != nil:
 		l.store.events.send(Event{Decision: SaveFailed, Why: "the write was given up; the key may be left unknown", Err: err})
+	case w.afterCommit && l.outcome(store.Record{}, found, nil) != committed:
+		l.store.events.send(Event{Decision: SaveFailed, Why: ErrRolledBack.Error()})
 	case w.next.State == store.Done && !w.reportIfDisplaced(found):
 		l.store.events.send(Event{Decision: SavedLate, Why: "the store took the answer on a later try", Size: len(found.Data)})
 	}
@@ -328,9 +346,24 @@ func (s *saver) forget(w *save) {
 
 func (w *save) isLarge() bool { return w.next.State == store.Done && len(w.next.Data) > largeAnswer }
 
-func (w *save) hasBeenTried() bool {
+// isOver reports whether the save has succeeded, or been given up.
+func (w *save) isOver() bool { return isClosed(w.tried) && (w.retried == nil || isClosed(w.retried)) }
+
+// await waits until the save is over, or ctx ends. It does not wait for a transaction, which
+// may be the caller's own.
+func (w *save) await(ctx context.Context) {
+	<-w.tried
+	if w.retried != nil && !w.afterCommit {
+		select {
+		case <-w.retried:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func isClosed(c <-chan struct{}) bool {
 	select {
-	case <-w.tried:
+	case <-c:
 		return true
 	default:
 		return false

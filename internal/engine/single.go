@@ -41,7 +41,9 @@ func (c *call) skipClaim() bool {
 
 // concludeUnclaimed is conclude for a handler that ran with no claim.
 func (c *call) concludeUnclaimed(l *lease, ret Return, ending Ending, answer Answer) Result {
-	if res, ok := c.agreedCommit(l, ending); ok {
+	// To read the key would cost every call a round trip. If the transaction has rolled back
+	// after all, the key is free, and a retry runs.
+	if res, ok := c.agreedCommit(l); ok && ending == Completed {
 		return res
 	}
 	w := &save{lease: l}

@@ -13,7 +13,7 @@ type snapshot struct {
 	state  keyState
 	record store.Record
 	sum    Sum    // of the request that the key belongs to, if that is known
-	claim  claim  // of a key that is running, lapsed or silent
+	claim  claim  // of a key that is running, unfinished, lapsed or silent
 	answer []byte // of a key that is done
 	err    error  // why the key is unreadable or unreachable, or the reconciler cannot tell
 
@@ -55,6 +55,8 @@ func (s *snapshot) decode(keys envelope.Keys, id store.ID) {
 		switch {
 		case rec.Lease > 0:
 			s.state = running
+		case s.claim.cause == CauseUnfinished:
+			s.state = unfinished
 		case -rec.Lease < s.claim.lease:
 			s.state = lapsed
 		default:

@@ -37,7 +37,7 @@ func newStepIndex(call *Attempt) *stepIndex {
 	l := call.lease
 	x := &stepIndex{
 		call: call, journal: indexJournal(l.store, call.engine.keys, l.id), listed: map[string]bool{},
-		began: l.claim.started, earlier: call.Number > 1,
+		began: l.claim.started, earlier: l.resumed,
 	}
 	if l.series.known() {
 		x.began = l.series.since
@@ -126,6 +126,12 @@ func (x *stepIndex) load(_ store.ID, entry []byte) error {
 	return nil
 }
 
+func (x *stepIndex) beganAt() time.Time {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return x.began
+}
+
 func (x *stepIndex) expires() time.Time { return x.began.Add(x.call.lease.policy.TTL) }
 
 // history needs x.mu.
@@ -159,6 +165,9 @@ type prediction struct {
 const maxPredictions = 1024
 
 func (p *stepPredictor) learn(method string, paths []string) {
+	if paths == nil {
+		return
+	}
 	slot := p.byMethod.Snapshot()[method]
 	if slot == nil {
 		slot, _ = p.byMethod.Add(method, new(atomic.Pointer[prediction]), maxPredictions)

@@ -42,7 +42,7 @@ type Settings struct {
 
 // Defaults are the settings before any option.
 var Defaults = Settings{
-	Policy:    engine.Policy{TTL: 24 * time.Hour, Lease: 10 * time.Second, Wait: 5 * time.Second, Grace: time.Minute, MaxAbandoned: 50},
+	Policy:    engine.Policy{TTL: 24 * time.Hour, UnknownTTL: 30 * 24 * time.Hour, Lease: 10 * time.Second, Wait: 5 * time.Second, Grace: time.Minute, MaxAbandoned: 50},
 	MaxAnswer: 4 << 20,
 }
 
@@ -106,6 +106,7 @@ func (p *Policy) ForStep() *Policy {
 	if step == nil {
 		step = &Policy{Settings: Defaults}
 		step.TTL, step.Lease, step.Wait, step.Grace, step.MaxAnswer = p.TTL, p.Lease, p.Wait, 0, p.MaxAnswer
+		step.UnknownTTL, step.Retryable = p.UnknownTTL, p.Retryable
 		p.step.Store(step)
 	}
 	return step

@@ -30,6 +30,7 @@ const (
 	// The documented defaults, which tests on a fake clock use as they are.
 	DefaultTTL          = 24 * time.Hour
 	DefaultLease        = 10 * time.Second
+	DefaultUnknownTTL   = 30 * 24 * time.Hour
 	DefaultWait         = 5 * time.Second
 	DefaultGrace        = time.Minute
 	DefaultStoreTimeout = 2 * time.Second

@@ -45,9 +45,9 @@ func TestOwnerRenewsLeaseAndTTL(t *testing.T) {
 	})
 }
 
-func TestCrashedClaimLastsForLeaseAndTTL(t *testing.T) {
+func TestCrashedClaimLastsForLeaseAndUnknownTTL(t *testing.T) {
 	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
-		a, b := r.Pair(idempotency.WithTTL(time.Minute))
+		a, b := r.Pair(idempotency.WithTTL(time.Second), idempotency.WithUnknownTTL(time.Minute))
 		start := time.Now()
 		a.Crash("k")
 		rig.WantEqual(t, "the lease", time.Since(start).Truncate(time.Second), rig.DefaultLease)

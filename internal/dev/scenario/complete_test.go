@@ -164,9 +164,9 @@ func TestCompleteRefusesWhatCannotBeTheResponse(t *testing.T) {
 		call := a.Begin("k")
 		rig.WantText(t, idempotency.Complete(call.Ctx, tx, (*testpb.Response)(nil)), "is nil")
 		rig.WantText(t, idempotency.Complete(call.Ctx, tx, rig.UsualRequest()), "returns a idempotency.test.Response, not a idempotency.test.Request")
-		rig.WantEqual(t, "the transaction was left alone", tx.Commit == nil, true)
-		call.Finish(nil).WantFresh(1)
-		a.Charge("k").WantReplay(1)
+		rig.WantEqual(t, "the transaction has no answer", tx.Commit == nil, true)
+		wantRolledBack(t, call.Finish(nil))
+		a.Charge("k").WantRefusal(idempotency.ReasonOutcomeUnknown)
 	})
 	rig.SimulateCase(t, "by the server's method, where there is no descriptor", func(t *testing.T, r *rig.Service) {
 		r.ServePay(struct{ legacyServer }{}, func() any { return &legacyMessage{} }, func(text string) any { return &legacyMessage{Text: text} })
@@ -193,4 +193,21 @@ func TestKeylessCallInsideAHandlerIsNotTheOuterCall(t *testing.T) {
 			a.Charge("k").WantReplay(1)
 		})
 	}
+}
+
+func wantRolledBack(t *testing.T, res rig.Result) {
+	t.Helper()
+	rig.WantEqual(t, "the reason", idempotency.Reason(res.Err), idempotency.ReasonOutcomeUnknown)
+	rig.WantText(t, res.Err, "Internal", "did not commit")
+}
+
+func TestSuccessAfterARollbackIsNoAnswer(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		a := r.Replica(idempotency.WithRerun())
+		call := a.Begin("k")
+		r.Complete(call, rig.ReceiptOf("run 1"))
+		wantRolledBack(t, call.Finish(nil))
+		rig.WantEqual(t, "the cause", a.Inspect("k", idempotency.StateUnknown).Cause, idempotency.CauseRolledBack)
+		a.Charge("k").WantFresh(2)
+	})
 }

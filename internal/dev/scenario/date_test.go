@@ -154,17 +154,43 @@ func TestCallThatIsNewerThanALossRuns(t *testing.T) {
 		time.Sleep(time.Minute)
 		r.Replica().ChargeIn(aged(t.Context(), "59000")).WantFresh(1)
 	})
-	rig.SimulateCase(t, "because its earlier attempts did not run", func(_ *testing.T, r *rig.Service) {
-		st := useForgetfulStore(r)
-		a := r.Replica()
-		a.Store.Inject(func(context.Context, store.Record, rig.Send) (store.Record, error) {
-			if a.Store.Calls.Load() == 3 {
-				st.doubt()
-				a.Store.Restore()
-			}
-			return store.Record{}, store.ErrNotWritten
+}
+
+// A mesh may have sent a copy of the refused attempt to another server, which ran it.
+func TestARefusalDoesNotMakeARetryAFirstAttempt(t *testing.T) {
+	for name, keys := range map[string][]string{"a generated key": nil, "the caller's own": {"k"}} {
+		rig.SimulateCase(t, name, func(_ *testing.T, r *rig.Service) {
+			st := useForgetfulStore(r)
+			a := r.Replica()
+			a.Store.Inject(func(context.Context, store.Record, rig.Send) (store.Record, error) {
+				if a.Store.Calls.Load() == 3 {
+					st.doubt()
+					a.Store.Restore()
+				}
+				return store.Record{}, store.ErrNotWritten
+			})
+			a.Client(idempotency.RetryClientInterceptor()).Charge(keys...).WantRefusal(idempotency.ReasonOutcomeUnknown)
+			r.WantRuns(0)
 		})
-		a.Client(idempotency.RetryClientInterceptor()).Charge().WantFresh(1)
+	}
+}
+
+func TestOperationThatIsOlderThanALossIsUnknown(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		st, published := useForgetfulStore(r), time.Now()
+		g := r.Replica().Guard
+		do := func(key string, firstSent time.Time) idempotency.RefusalReason {
+			op := idempotency.Operation{Scope: "orders", Name: "ship", Key: key, FirstSent: firstSent}
+			_, err := idempotency.Do(t.Context(), g, op, func(context.Context) (int64, error) { return r.Runs.Add(1), nil })
+			return idempotency.Reason(err)
+		}
+		rig.WantEqual(t, "the first delivery", do("k", published), "")
+		time.Sleep(time.Minute)
+		st.forget()
+		time.Sleep(time.Minute)
+		rig.WantEqual(t, "the second", do("k", published), idempotency.ReasonOutcomeUnknown)
+		rig.WantEqual(t, "a newer message", do("j", time.Now()), "")
+		r.WantRuns(2)
 	})
 }
 

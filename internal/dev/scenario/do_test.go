@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math"
 	"strings"
 	"testing"
 	"time"
@@ -46,14 +45,15 @@ func TestDoGivesTheFirstRunWhatARepeatGets(t *testing.T) {
 	got := rig.Must(doTwice(t, shipment{"post", 1<<62 + 1, time.Now(), 7}, nil))
 	rig.WantEqual(t, "the result", []any{got.Carrier, got.Cents, got.private}, []any{"post", int64(1<<62 + 1), 0})
 	rig.WantEqual(t, "a message", rig.Must(doTwice(t, rig.ReceiptOf("r"), nil)).GetReceipt(), "r")
-	rig.WantEqual(t, "a nil message", rig.Must(doTwice(t, (*testpb.Response)(nil), nil)) != nil, true)
+	rig.WantEqual(t, "a nil message", rig.Must(doTwice(t, (*testpb.Response)(nil), nil)) == nil, true)
+	rig.WantEqual(t, "an empty message", rig.Must(doTwice(t, &testpb.Response{}, nil)) != nil, true)
 	rig.WantEqual(t, "a legacy message", rig.Must(doTwice(t, &legacyMessage{Text: "r"}, nil)).Text, "r")
 	rig.WantEqual(t, "in an interface", proto.Equal(rig.Must(doTwice[proto.Message](t, rig.ReceiptOf("r"), nil)), rig.ReceiptOf("r")), true)
 	rig.WantEqual(t, "nothing", rig.Must(doTwice(t, struct{}{}, nil)), struct{}{})
 
 	noStock := errors.New("out of stock")
 	_, err := doTwice(t, 0, idempotency.Permanent(noStock))
-	rig.WantEqual(t, "the error", []any{err.Error(), errors.Is(err, noStock), status.Code(err)}, []any{"out of stock", false, codes.FailedPrecondition})
+	rig.WantEqual(t, "the error", []any{err.Error(), errors.Is(err, noStock), status.Code(err)}, []any{"out of stock", true, codes.FailedPrecondition})
 	_, err = doTwice(t, 0, noStock)
 	rig.WantEqual(t, "breakage", []any{err.Error(), idempotency.Reason(err)}, []any{"out of stock", idempotency.ReasonOutcomeUnknown})
 }
@@ -136,8 +136,8 @@ func TestOperationsPolicy(t *testing.T) {
 
 func TestResultThatCannotBeKeptReachesItsFirstCaller(t *testing.T) {
 	g, runs := rig.NewGuard(memstore.New()), 0
-	fn := func(context.Context) (float64, error) { runs++; return math.Inf(1), nil }
-	rig.WantEqual(t, "the first", rig.Must(idempotency.Do(t.Context(), g, ship, fn)), math.Inf(1))
+	fn := func(context.Context) (map[string]int, error) { runs++; return map[string]int{"\xff": 1}, nil }
+	rig.WantEqual(t, "the first", rig.Must(idempotency.Do(t.Context(), g, ship, fn)), map[string]int{"\xff": 1})
 	_, err := idempotency.Do(t.Context(), g, ship, fn)
 	rig.WantEqual(t, "the repeat", []any{idempotency.Reason(err), runs}, []any{idempotency.ReasonResultLost, 1})
 }

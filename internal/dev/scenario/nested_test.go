@@ -201,7 +201,7 @@ func TestRerunThatCannotBeSureRefusesTheCall(t *testing.T) {
 
 func TestDownstreamKeysAreFreshAfterAReleaseOrAnExpiry(t *testing.T) {
 	rig.Simulate(t, func(_ *testing.T, r *rig.Service) {
-		o := rig.NewOrders(r, idempotency.WithRerun(), idempotency.WithTTL(time.Minute))
+		o := rig.NewOrders(r, idempotency.WithRerun(), idempotency.WithTTL(time.Minute), idempotency.WithUnknownTTL(time.Minute))
 		for run, err := range []error{rig.ErrNotTried, nil, rig.ErrStoreCut, nil} {
 			call := o.Begin("k")
 			o.Pay(call, 1).WantFresh(run + 1)

@@ -72,7 +72,7 @@ func TestInspect(t *testing.T) {
 		e := a.Inspect(`"`+strings.ToUpper(rig.SomeUUID)+`"`, idempotency.StateRunning)
 		rig.WantEqual(t, "the call", fmt.Sprint(e.Call), fmt.Sprint(want))
 		rig.WantEqual(t, "the host", e.Host, rig.Must(os.Hostname()))
-		rig.WantEqual(t, "expires in", e.ExpiresIn, rig.DefaultLease+rig.DefaultTTL)
+		rig.WantEqual(t, "expires in", e.ExpiresIn, rig.DefaultLease+rig.DefaultUnknownTTL)
 
 		call.Finish(rig.ErrInDoubt)
 		time.Sleep(time.Minute)

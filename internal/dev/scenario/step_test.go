@@ -136,7 +136,7 @@ func TestStepThatDidNothing(t *testing.T) {
 			var e rig.Effects
 			a := r.Replica(idempotency.WithRerun())
 			interrupt(a, &e).WantCode(codes.Unavailable)
-			rig.WantEqual(t, "steps", rig.StepStates(a.Inspect("k", idempotency.StateAbsent)), []string{"reserve done"})
+			rig.WantEqual(t, "steps", rig.StepStates(a.Inspect("k", idempotency.StateUnknown)), []string{"reserve done"})
 			time.Sleep(rig.DefaultTTL - time.Hour)
 
 			r.Script(e.Steps("reserve", "charge"))
@@ -217,12 +217,20 @@ func TestHowLongStepsLast(t *testing.T) {
 		call.Finish(end)
 		return a, e
 	}
-	for name, end := range map[string]error{"done": nil, "unknown": rig.ErrStoreCut, "released": rig.ErrNotTried} {
+	for name, end := range map[string]error{"done": nil, "unknown": rig.ErrStoreCut, "unfinished": rig.ErrNotTried} {
 		rig.SimulateCase(t, "no longer than a call that is "+name, func(t *testing.T, r *rig.Service) {
 			a, e := begin(r, end)
 			time.Sleep(rig.DefaultTTL + time.Second)
+			runs := 1
+			if end != nil {
+				r.Script(e.Steps("reserve", "charge"))
+				rig.WantEqual(t, "the reason", idempotency.Reason(a.Charge("k").Err), idempotency.ReasonOutcomeUnknown)
+				e.Want(t, "reserve", "charge")
+				time.Sleep(rig.DefaultUnknownTTL + time.Second)
+				runs++
+			}
 			r.Script(e.Steps("reserve", "charge"))
-			a.Charge("k").WantFresh(2)
+			a.Charge("k").WantFresh(runs + 1)
 			e.Want(t, "reserve", "charge", "reserve", "charge")
 		})
 	}

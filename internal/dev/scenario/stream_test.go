@@ -216,7 +216,7 @@ func TestStreamEndings(t *testing.T) {
 	rig.SimulateCase(t, "steps and Complete", func(t *testing.T, r *rig.Service) {
 		commits := 0
 		r.ServeFeed(func(run int64, out rig.Feed) error {
-			if err := idempotency.Complete(out.Context(), &rig.FakeTx{Store: r.Store}, &testpb.Response{}); err == nil {
+			if run == 1 && idempotency.Complete(out.Context(), &rig.FakeTx{Store: r.Store}, &testpb.Response{}) == nil {
 				t.Error("Complete took a stream's answer")
 			}
 			id, err := idempotency.Step(out.Context(), "book", func(ctx context.Context) (int64, error) {
