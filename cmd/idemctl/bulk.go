@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/idempotency/idempotency"
 )
@@ -44,9 +45,9 @@ func (a *app) settleMatching(ctx context.Context, s *settlement, settler *settle
 		fmt.Fprintf(a.stderr, "skipped %s: %s\n", identityWords(e), oneLine(why.Error()))
 	}
 	for _, e := range listed {
-		err := settler.checkVerdict(ctx, e, s.verdict)
+		err := s.check(ctx, settler, e)
 		if err == nil {
-			err = s.checkSteps(ctx, settler.dryRunGuard, e)
+			err = a.checkSteps(ctx, s, settler, e)
 		}
 		switch {
 		case codeOf(err) == exitTooEarly, codeOf(err) == exitState:
@@ -89,15 +90,24 @@ func (a *app) settleMatching(ctx context.Context, s *settlement, settler *settle
 }
 
 // checkSteps refuses a key whose steps may contradict a bulk verdict. For example,
-// the answer "not charged" would hide a charge that a step has made.
-func (s *settlement) checkSteps(ctx context.Context, guard *idempotency.Guard, e idempotency.Entry) error {
-	call, err := guard.Inspect(ctx, e.Scope, e.Method, e.Key)
-	for _, step := range stepsWithin(call, e.Step) {
+// the answer "not charged" would hide a charge that a step has made. It warns of
+// the steps of any other key.
+func (a *app) checkSteps(ctx context.Context, s *settlement, settler *settler, e idempotency.Entry) error {
+	call, err := settler.dryRunGuard.Inspect(ctx, e.Scope, e.Method, e.Key)
+	if err != nil {
+		return err
+	}
+	e.Steps = stepsWithin(call, e.Step)
+	var obstacles []string
+	for _, step := range e.Steps {
 		if s.answers || step.State != idempotency.StateDone {
-			return exitState.errorf("its step %s is %s; see idemctl show, and settle it by name", word(step.Step), step.State)
+			obstacles = append(obstacles, fmt.Sprintf("its step %s is %s", word(step.Step), stateWord(step)))
 		}
 	}
-	return err
+	if len(obstacles) > 0 {
+		return exitState.errorf("%s; see idemctl show, and settle it by name", strings.Join(obstacles, ", "))
+	}
+	return a.warn(ctx, settler, e, s.warnings(e))
 }
 
 func identityWords(e idempotency.Entry) string {

@@ -24,7 +24,10 @@ type entryJSON struct {
 	Host       string            `json:"host,omitempty"`
 	UnknownFor float64           `json:"unknown_for_seconds,omitempty"`
 	Cause      string            `json:"cause,omitempty"`
-	// Error is what an unknown key's handler returned. It is not an answer.
+	ResultType string            `json:"result_type,omitempty"`
+	// Failed says that a done key's answer is an error.
+	Failed bool `json:"failed,omitempty"`
+	// Error is that answer, or what an unknown key's handler returned.
 	Error *answerJSON `json:"error,omitempty"`
 	Steps []entryJSON `json:"steps,omitempty"`
 }
@@ -33,17 +36,28 @@ func newEntryJSON(e idempotency.Entry) entryJSON {
 	j := entryJSON{
 		Scope: text(e.Scope), Method: formatMethod(e.Method, text), Key: text(e.Key), Step: text(e.Step), ID: e.ID, State: e.State,
 		ExpiresIn: e.ExpiresIn.Seconds(), Attempt: e.Attempt, Host: text(e.Host), UnknownFor: e.UnknownFor.Seconds(),
+		ResultType: oneLine(e.ResultType), Failed: hasFailed(e),
 	}
 	if !e.Started.IsZero() {
 		j.Started = timestamp(e.Started)
 	}
-	if e.State == idempotency.StateUnknown {
+	if e.State == idempotency.StateUnknown || j.Failed {
 		j.Cause, j.Error = text(string(e.Cause)), describeError(e)
 	}
 	for _, step := range e.Steps {
 		j.Steps = append(j.Steps, newEntryJSON(step))
 	}
 	return j
+}
+
+func hasFailed(e idempotency.Entry) bool { return e.State == idempotency.StateDone && e.Status != nil }
+
+// stateWord tells a key whose answer is an error from one that succeeded.
+func stateWord(e idempotency.Entry) string {
+	if hasFailed(e) {
+		return "failed"
+	}
+	return string(e.State)
 }
 
 const whyUnread = "encrypted, or too large to keep"
@@ -54,7 +68,7 @@ func errorIsUnread(e idempotency.Entry) bool {
 		(e.Cause == idempotency.CauseError || e.Cause == idempotency.CauseDoubt || e.Cause == idempotency.CauseCancelled)
 }
 
-// describeError returns nil if an unknown key's handler returned no error.
+// describeError returns nil if the key's handler returned no error.
 func describeError(e idempotency.Entry) *answerJSON {
 	switch {
 	case e.Status != nil:
@@ -73,7 +87,7 @@ func entryRows(e idempotency.Entry) [][]string {
 	// A done key that is found by its ID has no names.
 	rows := slices.DeleteFunc([][]string{
 		{"scope", word(e.Scope)}, {"method", formatMethod(e.Method, word)}, {"key", word(e.Key)}, {"step", word(e.Step)},
-		{"id", e.ID}, {"state", string(e.State)},
+		{"id", e.ID}, {"state", stateWord(e)},
 	}, func(row []string) bool { return row[1] == "" })
 	if !e.Started.IsZero() {
 		rows = append(rows, []string{"started", timestamp(e.Started)}, []string{"host", word(e.Host)},
@@ -87,6 +101,9 @@ func entryRows(e idempotency.Entry) [][]string {
 			}
 		}
 	}
+	if e.ResultType != "" {
+		rows = append(rows, []string{"result type", oneLine(e.ResultType)})
+	}
 	return append(rows, []string{"expires in", roughly(e.ExpiresIn)})
 }
 
@@ -97,7 +114,7 @@ func stepRows(e idempotency.Entry) [][]string {
 	}
 	rows := [][]string{nil, {"STEP", "STATE", "ID", "CAUSE", "ERROR"}}
 	for _, step := range e.Steps {
-		rows = append(rows, []string{word(step.Step), string(step.State), step.ID, cell(string(step.Cause)), errorCell(step)})
+		rows = append(rows, []string{word(step.Step), stateWord(step), step.ID, cell(string(step.Cause)), errorCell(step)})
 	}
 	return rows
 }

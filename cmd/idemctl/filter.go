@@ -15,6 +15,7 @@ import (
 var causes = []idempotency.Cause{
 	idempotency.CauseCrash, idempotency.CauseError, idempotency.CauseDoubt,
 	idempotency.CauseCancelled, idempotency.CausePanic, idempotency.CauseForgotten,
+	idempotency.CauseRolledBack, idempotency.CauseUnfinished, idempotency.CauseUnreadable,
 }
 
 // filter picks the unknown keys that meet all its conditions. The zero filter picks all.

@@ -38,8 +38,9 @@ Every retry then gets that answer, and it cannot be changed. It asks first, and
 prints an audit line.
 
 A step, or an operation of Do, has the result that its function returns. Give that
-in --result, as encoding/json would write it, or for a protobuf message in
---response with --type. Nothing here can check it against the function's Go type.
+in --result as JSON, or for a protobuf message in --response with --type. It must
+fit the result type that show prints. If a finished step's result cannot be read,
+resolve the step, or its key NAME%fix1, with the result that it is to give.
 For an operation, add --operation: its record looks like a gRPC call's.
 
 ` + targetHelp + "\n\n" + bulkHelp + `
@@ -82,6 +83,7 @@ func (a *app) resolve(cmd *cobra.Command, args []string, r *resolution) (err err
 		return err
 	}
 	if r.code != "" || r.message != "" {
+		r.fails = true
 		err = r.failure()
 	} else {
 		err = r.success(a.stdin, cmd.Flags().Changed("result"))

@@ -25,6 +25,7 @@ type settlement struct {
 	decide func(idempotency.Entry) error
 	// answers says that the verdict is final, so that no step runs afterwards.
 	answers                   bool
+	fails                     bool                    // that answer is an error
 	keys                      [][]byte                // the servers', the current one first
 	checkStore                func(store.Store) error // a further check, or nil
 	preview                   [][]string
@@ -94,7 +95,9 @@ twice. That includes the services that its handler calls, and an error such as
 It is refused until the key has been unknown for a whole lease, since its owner
 may only be slow. It asks first, and prints an audit line.
 
-A released call keeps its finished steps until they expire, and a retry skips them.
+A call that has steps stays listed, with the cause unfinished, and a retry skips the
+finished ones. Once the call is older than its TTL they have expired, and a retry
+after a release runs them again. It warns of both.
 
 ` + targetHelp + "\n\n" + bulkHelp,
 		Example: `  idemctl release shop pay.Payments/Charge order-17
@@ -130,12 +133,12 @@ func (a *app) settle(ctx context.Context, s *settlement) error {
 // settleOne reads the key once and shows it to the operator. The verdict applies
 // only to the claim that was shown, however long the operator takes to confirm.
 func (a *app) settleOne(ctx context.Context, s *settlement, settler *settler) error {
-	e, err := s.inspect(ctx, settler.dryRunGuard)
+	e, err := s.inspectToSettle(ctx, settler.dryRunGuard)
 	switch {
 	case err != nil:
 		return err
 	case e.State != idempotency.StateUnknown:
-		return exitState.errorf("the key is %s, and only an unknown key can be settled", e.State)
+		return exitState.errorf("the key is %s, and only an unknown key can be settled", stateWord(e))
 	case s.claimStarted != "" && !e.Started.Equal(s.started):
 		return exitState.errorf("the key now belongs to an attempt that started at %s; find out what that one did", timestamp(e.Started))
 	}
@@ -150,13 +153,25 @@ func (a *app) settleOne(ctx context.Context, s *settlement, settler *settler) er
 	} else if !s.answers && len(e.Steps) > 0 {
 		question = "Are you sure that this call had no effect outside these steps? A retry will run all but them again."
 	}
-	if err := settler.checkVerdict(ctx, e, s.verdict); err != nil {
+	if err := s.check(ctx, settler, e); err != nil {
 		return err
 	}
-	if proceed, err := a.approve(s, settler, []entryJSON{newEntryJSON(e)}, append(entryRows(e), stepRows(e)...), question); !proceed {
+	if err := a.warn(ctx, settler, e, s.warnings(e)); err != nil {
+		return err
+	}
+	proceed, err := a.approve(s, settler, []entryJSON{newEntryJSON(e)}, append(entryRows(e), stepRows(e)...), question)
+	if !proceed {
 		return err
 	}
 	return settler.settle(ctx, e, s.verdict)
+}
+
+// check returns the error that settling e would, before the operator is asked to confirm.
+func (s *settlement) check(ctx context.Context, settler *settler, e idempotency.Entry) error {
+	if !s.answers && e.Cause == idempotency.CauseUnreadable {
+		return exitState.errorf("the step has finished, so it cannot be released; resolve it with its result")
+	}
+	return settler.checkVerdict(ctx, e, s.verdict)
 }
 
 // approve reports whether to settle the keys in list, of which rows is the table.

@@ -19,7 +19,8 @@ func (a *app) showCommand() *cobra.Command {
 		Use:   "show (SCOPE METHOD KEY | --id ID)",
 		Short: "Show one key's state and answer",
 		Long: `Show one key's state and, if it is done, its answer. If it is unknown, show the
-cause, and the error that its handler returned. List its steps and their states.
+cause, the error that its handler returned, and the type of the result that it
+needs. List its steps and their states. A key whose answer is an error is "failed".
 
 A response is printed as JSON if a descriptor set gives its type.
 
@@ -51,18 +52,18 @@ func (a *app) show(ctx context.Context, t target, source descriptorFlags, keyFil
 	if err != nil {
 		return err
 	}
-	st, err := a.openStore(ctx)
+	settler, err := a.newSettler(ctx, keys)
 	if err != nil {
 		return err
 	}
-	guard, err := a.newGuard(st, idempotency.WithDecryptionKeys(keys...))
+	e, err := t.inspect(ctx, settler.dryRunGuard)
 	if err != nil {
 		return err
 	}
-	e, err := t.inspect(ctx, guard)
-	if err != nil {
+	if err := a.warn(ctx, settler, e, nil); err != nil {
 		return err
 	}
+	defer a.suggestCorrections(append([]idempotency.Entry{e}, e.Steps...))
 	var response *responseType
 	if set != nil && (e.Response != nil || len(e.Messages) > 0) {
 		response, err = set.typeOf(e)

@@ -137,6 +137,20 @@ func (t target) inspect(ctx context.Context, guard *idempotency.Guard) (e idempo
 	return step, nil
 }
 
+// inspectToSettle is inspect, but gives the key that stands in for a step whose result cannot be read.
+func (t target) inspectToSettle(ctx context.Context, guard *idempotency.Guard) (idempotency.Entry, error) {
+	e, err := t.inspect(ctx, guard)
+	if err != nil || t.step == "" || e.State != idempotency.StateDone {
+		return e, err
+	}
+	t.step = ""
+	call, err := t.inspect(ctx, guard)
+	if correction, ok := correctionOf(call, e.Step); ok {
+		return correction, nil
+	}
+	return e, err
+}
+
 // stepsWithin returns the call's steps inside the step at path, or all for "".
 func stepsWithin(call idempotency.Entry, path string) []idempotency.Entry {
 	return slices.DeleteFunc(slices.Clone(call.Steps), func(step idempotency.Entry) bool {

@@ -21,12 +21,15 @@ new, and a retry runs the handler again. ID is the one that the handler saw.
 ERROR is what it returned, cut short; show and --json have all of it. A line with
 a STEP is that step of the call: settle it before the call's own line. CAUSE is:
 
-  crash      the server died, froze or lost the store
-  error      the handler's error says only that something broke
-  doubt      the handler returned OutcomeUnknown, or passed up a downstream doubt
-  cancelled  the handler failed after its context had ended
-  panic      the handler panicked
-  forgotten  a retry found no record, and the store may have lost it
+  crash        the server died, froze or lost the store
+  error        the handler's error says only that something broke
+  doubt        the handler returned OutcomeUnknown, or passed up a downstream doubt
+  cancelled    the handler failed after its context had ended
+  panic        the handler panicked
+  forgotten    a retry found no record, and the store may have lost it
+  rolled_back  the handler succeeded, but its transaction did not commit
+  unfinished   the call has finished steps, and any retry goes on from there
+  unreadable   STEP is NAME%fix1: resolve it with the result that NAME is to give
 
 ` + timeHelp + "\n\n" + keysHelp,
 		Example: `  idemctl unknown
@@ -63,6 +66,7 @@ func (a *app) unknown(ctx context.Context, f *filter, keyFile string) error {
 	case err != nil:
 		return err
 	case len(entries) > 0:
+		defer a.suggestCorrections(entries)
 		return a.print(unknownList(entries))
 	case len(f.conditions) > 0:
 		return a.print([]entryJSON{}, [][]string{{"No unknown key meets the filters."}})

@@ -82,6 +82,7 @@ func (p *Policy) summary() string {
 	add(p.Required, "key required")
 	add(!p.Required, "key optional")
 	add(true, "ttl %v", p.TTL)
+	add(p.UnknownTTL != Defaults.UnknownTTL, "unknown ttl %v", max(p.UnknownTTL, p.TTL))
 	add(p.RecordName() != p.method, "records under %s", p.name)
 	add(p.KeyField != 0 || p.Output == nil && p.keyFieldName != "", "key field %s", p.keyFieldName)
 	add(p.KeyFunc != nil, "key function")
