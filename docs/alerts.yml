@@ -7,7 +7,7 @@
 groups:
   - name: idempotency
     rules:
-      # A key that a rerun or a reconciler will settle raises nothing.
+      # A key that a rerun or a reconciler will settle raises nothing, nor does an unfinished call.
       - alert: IdempotencyOutcomeUnknown
         expr: |
           sum by (job, cause) (

@@ -24,7 +24,14 @@ func (c *consumer) handle(ctx context.Context, msg jetstream.Msg) error {
 		Key:     msg.Headers().Get("Order-Id"),
 		Request: msg.Data(),
 	}
-	_, err := idempotency.Do(ctx, c.guard, op, func(ctx context.Context) (string, error) {
+	meta, err := msg.Metadata()
+	if err != nil {
+		return err
+	}
+	if meta.NumDelivered > 1 { // an earlier delivery may have run, and been forgotten
+		op.FirstSent = meta.Timestamp
+	}
+	_, err = idempotency.Do(ctx, c.guard, op, func(ctx context.Context) (string, error) {
 		return c.ship(ctx, msg.Data())
 	})
 	switch {

@@ -114,6 +114,18 @@ func TestPlainErrorIsNotRunAgain(t *testing.T) {
 	c.want(t, 1, 0)
 }
 
+func TestRedeliveryOutlastsItsRecord(t *testing.T) {
+	const ttl = 100 * time.Millisecond
+	q, c := newQueue(t, never), &carrier{firstErr: errors.New("the carrier did not reply")}
+	worker := newConsumer(t, servertest.Redis(t).Addr, c, idempotency.WithTTL(ttl), idempotency.WithUnknownTTL(ttl))
+	q.publish("order-1", "kettle")
+	time.Sleep(2 * ttl) // A first delivery runs however long it has waited.
+	wantEqual(t, "the first reply", q.deliver(worker), "nak")
+	time.Sleep(2 * ttl)
+	wantEqual(t, "the reply once the record has expired", q.deliver(worker), "nak")
+	c.want(t, 1, 0)
+}
+
 func TestUnusableKeysAreGivenUp(t *testing.T) {
 	q, c := newQueue(t, never), &carrier{}
 	worker := newConsumer(t, servertest.Redis(t).Addr, c)
