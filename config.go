@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/envelope"
 	"github.com/idempotency/idempotency/internal/policy"
 	"github.com/idempotency/idempotency/internal/wire"
@@ -18,6 +19,7 @@ import (
 // config is what a list of options adds up to.
 type config struct {
 	policies policy.Set
+	resumers map[string]core.Resumer // by method
 
 	keyHeader    string
 	storeTimeout time.Duration
@@ -28,7 +30,7 @@ type config struct {
 
 // newConfig returns a config with an error too.
 func newConfig(opts []Option) (*config, error) {
-	c := &config{keyHeader: KeyHeader, storeTimeout: 2 * time.Second}
+	c := &config{keyHeader: KeyHeader, storeTimeout: 2 * time.Second, resumers: map[string]core.Resumer{}}
 	c.policies.Named = map[string][]policy.Option{}
 	var forAll []Option
 	for _, opt := range opts {

@@ -42,6 +42,13 @@ const (
 	TakenOver = Decision(engine.TakenOver)
 	// Settled: a reconciler or an operator ended the doubt about a key.
 	Settled = Decision(engine.Settled)
+	// Resumed: a server is running a call that no caller has come back for. The run then
+	// ends with a Final event, as a call does.
+	Resumed = Decision(engine.Resumed)
+	// ResumeFailed: a server could not look for such calls, or could not run one. Err says why.
+	ResumeFailed = Decision(engine.ResumeFailed)
+	// GaveUp: no server will resume the call until an operator has settled it, or its Step.
+	GaveUp = Decision(engine.GaveUp)
 	// SaveFailed: how a handler ended could not be recorded, for now or for good.
 	SaveFailed = Decision(engine.SaveFailed)
 	// SavedLate: an answer was saved after a SaveFailed.
@@ -138,7 +145,7 @@ func (ev *events) failureLog() *slog.Logger { return cmp.Or(ev.logger, slog.Defa
 
 func worthLogging(e Event) bool {
 	return e.Decision == SaveFailed || e.Decision == LeftUnknown || e.Reason == ReasonOutcomeUnknown ||
-		e.Decision == Refused && e.Err != nil
+		e.Decision == GaveUp || e.Decision == ResumeFailed || e.Decision == Refused && e.Err != nil
 }
 
 func (ev *events) log(ctx context.Context, e Event) {
@@ -151,6 +158,8 @@ func (ev *events) log(ctx context.Context, e Event) {
 	level, message := slog.LevelError, "idempotency: an outcome was not saved"
 	switch {
 	case e.Decision == SaveFailed:
+	case e.Decision == GaveUp:
+		message = "idempotency: a call is no longer being resumed, and needs an operator"
 	case e.Decision == LeftUnknown || e.Reason == ReasonOutcomeUnknown:
 		level, message = slog.LevelWarn, "idempotency: a call's outcome is unknown"
 	case e.Reason == ReasonResultLost:
@@ -162,6 +171,9 @@ func (ev *events) log(ctx context.Context, e Event) {
 			return
 		}
 		message = "idempotency: calls are being refused"
+		if e.Decision == ResumeFailed {
+			message = "idempotency: calls are not being resumed"
+		}
 	}
 	ev.logTo(ctx, ev.failureLog(), level, message, e)
 }

@@ -34,7 +34,8 @@ import (
 // Guard makes each keyed call of a server run once. It is safe for concurrent
 // use. Servers that share a store give one guarantee between them.
 type Guard struct {
-	core *core.Guard
+	core     *core.Guard
+	resumers map[string]core.Resumer
 	handle
 }
 
@@ -72,7 +73,14 @@ func New(st store.Store, scope func(context.Context) (string, error), opts ...Op
 		Policies: &cfg.policies, KeyHeader: cfg.keyHeader, Scope: scope, Encrypted: cfg.keys.Current != nil,
 		Report: cfg.publish, ReportKeyless: cfg.reportKeyless,
 	}
-	return &Guard{core: inner, handle: core.NewHandle(inner, policyOptions)}, nil
+	resumables, err := cfg.resumables(inner)
+	if err != nil {
+		return nil, fmt.Errorf("idempotency: %w", err)
+	}
+	if len(resumables) > 0 {
+		inner.Engine.StartResuming(resumables)
+	}
+	return &Guard{core: inner, resumers: cfg.resumers, handle: core.NewHandle(inner, policyOptions)}, nil
 }
 
 // shutdownLimit leaves some of the 30 seconds that Kubernetes allows.
@@ -115,7 +123,7 @@ func (g *Guard) Ready(ctx context.Context) error {
 	return nil
 }
 
-// Close refuses new keyed calls, and waits for running handlers and for answers
+// Close refuses new keyed calls, stops resuming, and waits for running handlers and for answers
 // that are still being saved. A gRPC server calls [Guard.Shutdown] instead.
 //
 // If ctx has a deadline, handlers that are still running are cancelled 5 seconds
@@ -140,6 +148,11 @@ type Stats struct {
 	PendingSaves int
 	// Saving counts answers that have been sent, and are on their first way to the store.
 	Saving int
+	// Unfinished counts the calls, of the methods that this guard resumes, that have lost their
+	// first attempt and have no answer yet. OldestUnfinished is how long ago the oldest began.
+	// Both are from the last search of the store, so servers that share one give the same.
+	Unfinished       int
+	OldestUnfinished time.Duration
 }
 
 // Stats returns the current counts.

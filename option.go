@@ -5,10 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"reflect"
+	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc/codes"
 
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/policy"
 	"github.com/idempotency/idempotency/internal/wire"
 )
@@ -20,6 +24,10 @@ import (
 type Option struct {
 	policy policy.Option       // has the name and the error of either kind
 	guard  func(*config) error // nil for a policy option
+
+	// These go beside a policy option that is allowed in one place only.
+	resumer core.Resumer
+	undo    interface{ resultType() reflect.Type }
 }
 
 func policyOption(name string, err error, set func(*policy.Policy)) Option {
@@ -34,6 +42,10 @@ func policyOptions(opts []Option) ([]policy.Option, error) {
 		switch {
 		case opt.policy.Name == "":
 			return nil, errors.New("an Option is the zero value")
+		case opt.resumer != nil:
+			return nil, errors.New("WithResume goes inside a ForMethod that names one unary method or one Operation")
+		case opt.undo != nil:
+			return nil, errors.New("WithUndo is an option of Step")
 		case opt.guard != nil:
 			return nil, fmt.Errorf("%s cannot be set for one method or service", opt.policy.Name)
 		}
@@ -51,6 +63,12 @@ func policyOptions(opts []Option) ([]policy.Option, error) {
 // turns off. A server stream is guarded only if its method itself is named.
 func ForMethod(name string, opts ...Option) Option {
 	return Option{policy: policy.Option{Name: fmt.Sprintf("ForMethod(%q)", name)}, guard: func(c *config) error {
+		opts := slices.Clone(opts)
+		for i, opt := range opts {
+			if opt.resumer != nil && !strings.HasSuffix(name, "*") {
+				c.resumers[name], opts[i].resumer = opt.resumer, nil
+			}
+		}
 		list, err := policyOptions(opts)
 		c.policies.Named[name] = append(c.policies.Named[name], list...)
 		return err

@@ -94,6 +94,13 @@ type Entry struct {
 	// ResultType describes the result that an unknown [Do] or [Step] must be given, such as
 	// {"id":string,"cents":int} or "protobuf pkg.Receipt". It is empty if that is not known.
 	ResultType string
+	// Resumable says that servers resume the call, Resumes how often they have tried, and
+	// GaveUp that they now wait for an operator. See [WithResume].
+	Resumable, GaveUp bool
+	Resumes           int
+	// Undoing is the error that becomes the call's answer once its steps are undone. It is nil
+	// unless that is under way. See [WithUndo].
+	Undoing *status.Status
 
 	// A done key has one of Response, JSON, Status and Lost. Response has no type URL
 	// if neither the record nor this program knows the method's response type.
@@ -110,6 +117,9 @@ type Entry struct {
 	// Steps is the call's steps that are running, unknown or done, each of which can
 	// be settled. [Guard.UnknownKeys] leaves it empty, and lists unknown steps too.
 	Steps []Entry
+	// StepsExpired says that an unknown call is older than its TTL, and had steps or may have
+	// had. They are not in Steps, and no retry can take a step. Give the call an answer.
+	StepsExpired bool
 
 	seen engine.Entry
 }
@@ -162,6 +172,10 @@ func (g *Guard) describe(seen engine.Entry) Entry {
 	e := Entry{
 		Call: callOf(seen.Claim), State: State(seen.State), ExpiresIn: seen.ExpiresIn,
 		Host: seen.Host, UnknownFor: seen.UnknownFor, Cause: Cause(seen.Cause), ResultType: seen.ResultType, Lost: seen.Lost, seen: seen,
+	}
+	e.Resumable, e.GaveUp, e.Resumes, e.StepsExpired = seen.Resumable, seen.GaveUp, seen.Resumes, seen.StepsExpired
+	if undoing, err := core.DecodeAnswer(seen.Undoing); err == nil {
+		e.Undoing = undoing.Status
 	}
 	for _, step := range seen.Steps {
 		e.Steps = append(e.Steps, g.describe(step))

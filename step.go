@@ -54,6 +54,9 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 	f := &operation[T]{function: function[T]{fn: fn}}
 	list, err := policyOptions(opts)
 	p := g.core.Policies.For(op.Name, nil).With(list, op.Request)
+	if p.Resume != nil && g.resumers[op.Name].ResultType() != f.ResultType() {
+		err = errors.New("WithResume: its function has another type of result")
+	}
 	if err := cmp.Or(err, p.Err, checkResultType[T]()); err != nil {
 		return f.result, core.Misuse("Do %q: %v", op.Name, err)
 	}
@@ -91,15 +94,18 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 // name of its own of up to 255 bytes. They are kept for the call's TTL, counted
 // from its first attempt; after that the call is left for an operator.
 func Step[T any](ctx context.Context, name string, fn func(context.Context) (T, error), opts ...Option) (zero T, _ error) {
-	list, err := policyOptions(opts)
+	a, f := core.Attempt(ctx), &function[T]{fn: fn}
+	list, undo, err := stepOptions(f, opts)
+	if a == nil && undo != nil {
+		err = errors.New("WithUndo: the call has no key, so nothing could run the undo; give its method WithRequiredKey or WithResume")
+	}
 	if err := cmp.Or(err, checkResultType[T]()); err != nil {
 		return zero, core.Misuse("Step %q: %v", name, err)
 	}
-	a, f := core.Attempt(ctx), &function[T]{fn: fn}
 	if a == nil {
 		return f.runKeyless(ctx)
 	}
-	reply, err := core.Step(ctx, a, name, f, list)
+	reply, err := core.Step(ctx, a, name, f, list, undo)
 	if err != nil {
 		return zero, err
 	}
@@ -121,7 +127,8 @@ const nilMessageHeader = "idempotent-nil"
 // function is the [core.Function] of a call of Step, and part of the transport of Do.
 type function[T any] struct {
 	fn     func(context.Context) (T, error)
-	result T // as fn returned it, or as it was decoded
+	result T           // as fn returned it, or as it was decoded
+	answer core.Answer // the same, encoded
 }
 
 func (f *function[T]) Run(ctx context.Context) (_ core.Answer, err error) {
@@ -133,6 +140,7 @@ func (f *function[T]) Run(ctx context.Context) (_ core.Answer, err error) {
 	if a.Type != core.JSONType && core.IsNil(f.result) {
 		a.Header = metadata.Pairs(nilMessageHeader, "true")
 	}
+	f.answer = a
 	return a, nil
 }
 
@@ -153,11 +161,21 @@ func (f *function[T]) Decode(a *core.Answer) (err error) {
 	if a.Status != nil {
 		return nil
 	}
+	f.answer = *a
 	f.result, err = decodeResult[T](a.Body)
 	if err == nil && a.Header[nilMessageHeader] != nil {
 		f.result, _ = reflect.Zero(reflect.TypeOf(f.result)).Interface().(T)
 	}
 	return err
+}
+
+// stored returns the result as it was stored, whatever the handler has done to its own copy.
+func (f *function[T]) stored() T {
+	var fresh function[T]
+	if f.answer.Unstorable != nil || fresh.Decode(&f.answer) != nil {
+		return f.result
+	}
+	return fresh.result
 }
 
 // resultOf returns the result of a reply that has no status. The first run's is read

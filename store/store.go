@@ -118,6 +118,9 @@ type Record struct {
 	// TTL is the time until the record expires: at least a millisecond in a Put.
 	TTL  time.Duration
 	Data []byte
+	// Indexed is set in each Put of a record that [Query.Indexed] is to find. A store whose
+	// HeldOnly scans do not visit other records can ignore it. A result need not have it.
+	Indexed bool
 
 	// VouchedSince is how far back a store that can lose records vouches for
 	// them: nothing written at or after this moment has been lost. It is on this
@@ -171,6 +174,10 @@ type Query struct {
 	Limit int
 	// HeldOnly leaves out records in other states.
 	HeldOnly bool
+	// Indexed, with HeldOnly, lets the store leave out the records that were not written with
+	// [Record.Indexed]. Such a scan should cost the same however many Done records there are.
+	// After a loss, it may miss a record until that is next written.
+	Indexed bool
 }
 
 // Page is part of a scan. It may be empty even though more pages follow.

@@ -31,6 +31,9 @@ type call struct {
 	own Answer
 	// stops is what keeps the handler's run from going on.
 	stops stops
+	undos undos
+	// resumed says that the call, or the step's call, has no caller. isUndo says that it is an undo.
+	resumed, isUndo bool
 }
 
 func (g *Guard) newCall(ctx context.Context, in Call) *call {
@@ -48,8 +51,16 @@ func (c *call) run(ctx context.Context) Reply {
 		return c.refuse(&refusal{status: wire.StatusOf(err)})
 	}
 	c.sum, c.Sum = sum, engine.Sum{sum.Sorted, sum.GoOrder}
+	if bad := c.keepRequest(ctx); bad != nil {
+		return c.refuse(bad)
+	}
 	c.Arrived = time.Now() // a slow upload is not time spent waiting
 	return c.reply(c.guard.Engine.Do(ctx, &c.Request))
+}
+
+// adoptSum gives a step or a resumed call the fingerprint that is in its call's record.
+func (c *call) adoptSum(stored engine.Sum) {
+	c.Sum, c.sum = stored, fingerprint.Sum{Sorted: stored[0], GoOrder: stored[1]}
 }
 
 // Matches implements [engine.Work].
@@ -60,10 +71,14 @@ func (c *call) Matches(stored engine.Sum) bool {
 // Run implements [engine.Work].
 func (c *call) Run(a *engine.Attempt) (engine.Return, engine.Answer) {
 	answer, err := c.transport.Run(a)
+	c.undos.awaitSteps(err)
 	ret, st := c.classify(err, a.Number > 1)
 	answer.Status = st
+	if c.Step == "" {
+		ret, answer = c.undo(a, ret, answer)
+	}
 	// Only a stream keeps its body beside an error, and only if that error is its answer.
-	if st != nil && (!answer.Stream || ret != engine.DefiniteError) {
+	if answer.Status != nil && (!answer.Stream || ret != engine.DefiniteError) {
 		answer.Body = Body{}
 	}
 	c.own = answer
@@ -94,6 +109,9 @@ func (c *call) Reconcile(a *engine.Attempt) (engine.Verdict, error) {
 	err := c.transport.Request(a, func(ctx context.Context, req any) { v, reconcilerErr = c.policy.Reconciler.Call(ctx, req) })
 	if err := cmp.Or(err, reconcilerErr); err != nil {
 		return engine.Verdict{}, err
+	}
+	if c.isUndo && v.Status != nil { // An undo that has failed is tried again.
+		v = policy.Verdict{Finding: engine.FoundNothing}
 	}
 	return c.guard.Verdict(v, c.policy, c.transport.Encode)
 }
@@ -158,6 +176,8 @@ func (c *call) replyOwn(res engine.Result) Reply {
 // replyStored gives the caller an answer from a record.
 func (c *call) replyStored(res engine.Result) Reply {
 	a, err := DecodeAnswer(res.Answer)
+	errorIDs := a.Trailer[errorIDsTrailer]
+	delete(a.Trailer, errorIDsTrailer)
 	if err == nil {
 		err = c.transport.Decode(&a)
 	}
@@ -182,7 +202,7 @@ func (c *call) replyStored(res engine.Result) Reply {
 		}
 		return c.refuse(r)
 	}
-	return c.end(Reply{Answer: a, Replayed: true, Final: true, errorIDs: a.Trailer[errorIDsTrailer]}, engine.Event{Decision: engine.Replayed, Why: "the key already has an answer", Size: res.Size()})
+	return c.end(Reply{Answer: a, Replayed: true, Final: true, errorIDs: errorIDs}, engine.Event{Decision: engine.Replayed, Why: "the key already has an answer", Size: res.Size()})
 }
 
 // refuseUnknown gives the error that the key's handler broke with, if that was kept.

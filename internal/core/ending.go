@@ -3,6 +3,7 @@ package core
 import (
 	"errors"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency/internal/engine"
@@ -24,15 +25,26 @@ func OutcomeUnknown(err error) error { return outcomeUnknownError{wire.Wrapped{E
 // only place that looks at a handler's error. rerun says that an earlier attempt is in doubt.
 func (c *call) classify(err error, rerun bool) (engine.Return, *status.Status) {
 	ret, st := classifyError(err, c.policy.Retryable, rerun)
-	switch stop := c.stops.overruling(); {
-	case stop == nil, stop.didNothing && ret != engine.Response && ret != engine.DefiniteError:
+	lacksCredentials := c.resumed && (st.Code() == codes.Unauthenticated || st.Code() == codes.PermissionDenied) && !isStepsAnswer(err, st)
+	if ret == engine.DefiniteError && (c.isUndo || lacksCredentials) {
+		ret = engine.RetryableError // It had no effect, and must not be the last word.
+	}
+	stop := c.stops.overruling()
+	if stop == nil || stop.didNothing && ret != engine.Response && ret != engine.DefiniteError {
 		return ret, st
-	case stop.didNothing:
-		return engine.Interrupted, wire.WithoutReason(stop.status)
-	case stop.needsOperator:
-		return engine.NeedsOperator, wire.WithoutReason(stop.status)
+	}
+	return stop.callsReturn(), wire.WithoutReason(stop.status)
+}
+
+// callsReturn is how a call ends if a step that has failed with e stops it.
+func (e *ResultError) callsReturn() engine.Return {
+	switch {
+	case e.didNothing:
+		return engine.Interrupted
+	case e.needsOperator:
+		return engine.NeedsOperator
 	default: // A retry can settle the step. Its code stays, so that clients make one.
-		return engine.Breakage, wire.WithoutReason(stop.status)
+		return engine.Breakage
 	}
 }
 
@@ -53,13 +65,19 @@ func classifyError(err error, retryable wire.Codes, rerun bool) (engine.Return, 
 		// The earlier attempt has used the downstream key, so it may have taken effect.
 		rerun && (downstream == engine.KeyReused || downstream == engine.Duplicate):
 		return engine.DownstreamDoubt, st
+	case isStepsAnswer(err, st):
+		return engine.DefiniteError, st
 	case retryable.Has(st.Code()):
 		return engine.RetryableError, st
-	case fromStep && step.stepsAnswer && step.status.Code() == st.Code(): // which the step gives on every run
-		return engine.DefiniteError, st
 	case wire.Breakage.Has(st.Code()):
 		return engine.Breakage, st
 	default:
 		return engine.DefiniteError, st
 	}
+}
+
+// isStepsAnswer reports whether err, whose status is st, is one that a step gives on every run.
+func isStepsAnswer(err error, st *status.Status) bool {
+	step, ok := errors.AsType[*ResultError](err)
+	return ok && step.stepsAnswer && step.status.Code() == st.Code()
 }

@@ -8,6 +8,7 @@ package core
 
 import (
 	"context"
+	"crypto/rand"
 	"strings"
 	"time"
 
@@ -77,7 +78,10 @@ func (g *Guard) Serve(ctx context.Context, in Call, h wire.Headers) (_ Reply, gu
 	key, bad := g.keyOf(ctx, in, h)
 	if key == "" && bad == nil {
 		g.ReportKeyless(ctx, in.Policy.RecordName())
-		return Reply{}, false
+		if in.Policy.Resume == nil {
+			return Reply{}, false
+		}
+		key = rand.Text() // so that this call ends too
 	}
 	c := g.newCall(ctx, in)
 	c.Key = key

@@ -25,8 +25,9 @@ type Function interface {
 type step struct {
 	Function
 	outer *call
-	// cancelled is set if the handler had cancelled the step's context before the step began.
-	// The step then gives an earlier run's result if there is one, and does not run.
+	name  engine.StepName
+	// cancelled is set if the handler had cancelled the step's context before the step began,
+	// or the call is being undone. The step then gives an earlier run's result if there is one, and does not run.
 	cancelled error
 	rerun     bool // an earlier attempt at the step is in doubt
 }
@@ -45,20 +46,45 @@ func (s *step) Run(ctx context.Context) (Answer, error) {
 	return s.Function.Run(ctx)
 }
 
-// Step runs fn as a step of the attempt a, which ctx comes from. opts are the step's own.
-func Step(ctx context.Context, a *engine.Attempt, name string, fn Function, opts []policy.Option) (Reply, error) {
-	s := &step{Function: fn, outer: a.Work.(*call)}
-	stops := &s.outer.stops
+// Step runs fn as a step of the attempt a, which ctx comes from. opts are the step's own,
+// and undo may be nil.
+func Step(ctx context.Context, a *engine.Attempt, name string, fn Function, opts []policy.Option, undo *Undo) (Reply, error) {
+	outer := a.Work.(*call)
+	s := &step{Function: fn, outer: outer, name: engine.StepName{Name: name, HasUndo: undo != nil}}
 	if errors.Is(ctx.Err(), context.Canceled) && a.Err() == nil {
 		s.cancelled = ctx.Err()
 	}
+	if failure, err := a.Undoing(); failure != nil || err != nil {
+		s.cancelled = errBeingUndone
+	}
 	// This comes second, so that a step which errgroup has cancelled finds the stop that caused that.
-	if err := stops.check(name); err != nil {
+	if err := outer.stops.check(name); err != nil {
 		return Reply{}, err
 	}
-	p, err := s.outer.stepPolicy(ctx, opts)
+	p, err := outer.stepPolicy(ctx, opts)
+	if err == nil && undo != nil {
+		err = undo.prepare(ctx, a, name)
+	}
 	if err != nil {
 		return Reply{}, Misuse("Step %q: %v", name, err)
+	}
+	if !outer.undos.beginStep(undo != nil) {
+		return Reply{}, &ResultError{status: wire.StatusOf(errBeingUndone), didNothing: true}
+	}
+	var finished *Undo
+	defer func() { outer.undos.endStep(finished) }()
+	reply, err := s.run(ctx, a, p)
+	if err == nil {
+		finished = undo
+	}
+	return reply, err
+}
+
+// run takes the step through the engine, and notes what its ending means for the run of its call.
+func (s *step) run(ctx context.Context, a *engine.Attempt, p *policy.Policy) (Reply, error) {
+	name, stops := s.name.Name, &s.outer.stops
+	if s.name.Undo {
+		name = s.name.Paths("")[0]
 	}
 	inDoubt := func(failed *ResultError, needsOperator bool) error {
 		st := status.Newf(failed.status.Code(), "step %q: %s", name, failed.status.Message())
@@ -71,7 +97,7 @@ func Step(ctx context.Context, a *engine.Attempt, name string, fn Function, opts
 			_ = inDoubt(&ResultError{status: usualStatuses()[engine.OutcomeUnknown]}, p.Recovery == engine.Refuse)
 		}
 	}()
-	res, reply, err := s.do(ctx, a, name, p)
+	res, reply, err := s.do(ctx, a, p)
 	returned = true
 	if err != nil {
 		return Reply{}, Misuse("Step %.300q: %v", name, err)
@@ -103,12 +129,12 @@ func Step(ctx context.Context, a *engine.Attempt, name string, fn Function, opts
 
 // do takes the step through the engine. If it has finished, but its result was too large or
 // does not fit its type, an operator can give it another.
-func (s *step) do(ctx context.Context, a *engine.Attempt, name string, p *policy.Policy) (engine.Result, Reply, error) {
-	for correction := 0; ; correction++ {
+func (s *step) do(ctx context.Context, a *engine.Attempt, p *policy.Policy) (engine.Result, Reply, error) {
+	for name := s.name; ; name.Correction++ {
 		c := s.outer.guard.newCall(ctx, Call{Method: s.outer.Method, Policy: p, Transport: s, ResultType: s.ResultType()})
-		c.Sum = a.Sum()
-		c.sum = fingerprint.Sum{Sorted: c.Sum[0], GoOrder: c.Sum[1]}
-		res, err := a.DoStep(ctx, name, correction, &c.Request)
+		c.adoptSum(a.Sum())
+		c.resumed, c.isUndo = s.outer.resumed, name.Undo
+		res, err := a.DoStep(ctx, name, &c.Request)
 		if err != nil {
 			return res, Reply{}, err
 		}

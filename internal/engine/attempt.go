@@ -116,6 +116,11 @@ func (a *Attempt) countAbandoned(n int64) {
 	}
 }
 
+// cancelled reports whether the handler's context has ended, or is about to.
+func (a *Attempt) cancelled() bool {
+	return wait.Err(a) != nil || a.engine.admission.handlers.Err() != nil
+}
+
 // end ends a handler's context, and reports whether it had ended already.
 func (a *Attempt) end() (cancelled bool) {
 	switch a.phase.Swap(ended) {
@@ -124,7 +129,7 @@ func (a *Attempt) end() (cancelled bool) {
 	case abandoned:
 		a.countAbandoned(-1)
 	}
-	cancelled = wait.Err(a) != nil || a.engine.admission.handlers.Err() != nil
+	cancelled = a.cancelled()
 	a.cancel(nil)
 	a.stopWatching()
 	a.countRunning(-1)

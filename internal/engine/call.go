@@ -30,6 +30,9 @@ type call struct {
 	comparedWith Sum
 	mismatch     bool
 
+	// resuming is set if a server, and no caller, is running the call.
+	resuming *Resumption
+
 	// These are nil unless the call is a step.
 	steps       *steps
 	stepHistory func() history
@@ -64,7 +67,13 @@ func (c *call) loop() Result {
 	// A key counts as free until the store says otherwise, so the first claim is also the
 	// first read. But a retry that arrives before its answer is saved gets that answer.
 	c.observe(c.engine.saver.unsavedAnswer(c.id), nil)
+	if c.resuming != nil {
+		c.seen = c.resuming.seen
+	}
 	for seen := &c.seen; ; {
+		if c.resuming != nil && seen.record.Version != c.resuming.seen.record.Version {
+			return Result{} // Somebody else has dealt with it.
+		}
 		switch next, reason := decide(seen.state, c.Policy.Recovery, c.Policy.mayRerun(seen.claim.number), seen.finding); next {
 		case acquire:
 			c.acquire()
@@ -288,6 +297,9 @@ func (c *call) askReconciler() {
 	}()
 	v, err := c.Work.Reconcile(&Attempt{Context: ctx, Claim: seen.claim.public(c.id), Work: c.Work})
 	returned = true
+	if err == nil && v.Finding == FoundAnswer && c.steps == nil {
+		v, err = c.checkNothingToUndo(v)
+	}
 	if err == nil && v.Finding == FoundAnswer {
 		seen.found, err = sealAnswer(c.engine.keys, c.id, seen.claim.sum, v.Answer)
 	}

@@ -30,10 +30,14 @@ func (a *Attempt) BeginCommit() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.completed, l.taken = true, nil
-	if l.claim.forgotten {
+	switch {
+	case l.claim.undoing != nil:
+		return errors.New("the call has failed, and is being undone")
+	case l.claim.forgotten:
 		return ErrForgotten
+	default:
+		return nil
 	}
-	return nil
 }
 
 // Commit saves an answer in the handler's own transaction, after [Attempt.BeginCommit].

@@ -19,6 +19,8 @@
 //	commit.go      answers that a handler saves in its own transaction
 //	single.go      calls that need no claim
 //	steps.go       the keys inside a call
+//	undo.go        undoing them after a definite error
+//	resume.go      retries that a server makes by itself
 //	downstream.go  the keys of the calls that a handler makes
 //	flights.go     duplicates on one server, which share one call
 //	waiter.go      a duplicate's wait

@@ -16,7 +16,7 @@ import (
 // Why a handler may not make a downstream call.
 var (
 	ErrNotSure = errors.New("this call may have been made already")
-	ErrStopped = errors.New("a step has no answer")
+	ErrStopped = errors.New("this run of the handler may not go on")
 )
 
 // Outgoing is a call that a handler is about to make to another service.
@@ -166,6 +166,8 @@ func (d *downstream) ticket(ctx context.Context, a *Attempt, call Outgoing) (*Ti
 				d.unused[call.Method]--
 			}
 			return t, nil
+		case a.lease.isUndoing():
+			return nil, fmt.Errorf("%w: the call has failed, and is being undone", ErrStopped)
 		case d.unused[call.Method] > 0:
 			return nil, fmt.Errorf("%w with a different request, or an earlier attempt's calls overlapped", ErrNotSure)
 		}

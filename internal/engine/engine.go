@@ -59,6 +59,8 @@ type Request struct {
 	WaitForSave bool
 	// ResultType is kept in the claim, so that an operator's answer can be checked against it.
 	ResultType string
+	// Kept, if not nil, is kept in the claim so that any server can resume the call.
+	Kept []byte
 }
 
 // Work is package core's side of one call.
@@ -139,6 +141,7 @@ type Engine struct {
 	admission     *admission
 	saver         *saver
 	stepPredictor stepPredictor
+	resumer       *resumer // nil unless it has been started
 	// claimsOptional says that the store has been read, and has not asked for claims.
 	claimsOptional atomic.Bool
 }
@@ -156,7 +159,7 @@ func New(cfg Config) *Engine {
 
 // storeFor returns the way to the store for a call that began at start.
 func (e *Engine) storeFor(ctx context.Context, about Identity, start time.Time) storeClient {
-	return storeClient{e.store, e.storeTimeout, &reporter{ctx, e.report, about, start}}
+	return storeClient{store: e.store, timeout: e.storeTimeout, events: &reporter{ctx, e.report, about, start}}
 }
 
 // Do takes a key from whatever state it is in to a result for this call. A panic
@@ -168,17 +171,22 @@ func (e *Engine) Do(ctx context.Context, req *Request) Result {
 }
 
 // Stats is what an engine is doing at one moment.
-type Stats struct{ Running, Waiting, PendingSaves, Saving int }
+type Stats struct {
+	Running, Waiting, PendingSaves, Saving, Unfinished int
+	OldestUnfinished                                   time.Duration
+}
 
 // Stats returns the current counts.
 func (e *Engine) Stats() Stats {
-	return Stats{
+	s := Stats{
 		Running: int(e.admission.running.Load()),
 		Waiting: int(e.waiters.waiting.Load()),
 		// In this order, since a save goes from the one to the other.
 		Saving:       int(e.saver.async.Load()),
 		PendingSaves: int(e.saver.pending.Load()),
 	}
+	s.Unfinished, s.OldestUnfinished = e.resumer.backlog()
+	return s
 }
 
 // Ready fails if the engine is closed or the store does not answer.
@@ -200,6 +208,7 @@ const maxCloseReserve = 5 * time.Second
 // the handlers shortly before ctx's deadline, and gives the saves up when ctx ends.
 func (e *Engine) Close(ctx context.Context) error {
 	defer e.saver.giveUp()
+	e.resumer.stop()
 	beforeCancel := ctx
 	if deadline, ok := ctx.Deadline(); ok {
 		var cancel context.CancelFunc

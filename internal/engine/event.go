@@ -18,6 +18,9 @@ const (
 	SaveFailed    Decision = "save_failed"
 	SavedLate     Decision = "saved_late"
 	CacheBypassed Decision = "cache_bypassed"
+	Resumed       Decision = "resumed"
+	ResumeFailed  Decision = "resume_failed"
+	GaveUp        Decision = "gave_up"
 	RecordsLost   Decision = "records_lost"
 	// These end a call. The engine reports that only after a panic. Otherwise package
 	// core does, since only it knows what the caller got.

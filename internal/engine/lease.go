@@ -38,19 +38,19 @@ type lease struct {
 	policy    *Policy
 	owner     store.Token
 	claim     claim
-	data      []byte       // the claim, encoded
 	replaced  store.Record // what was there before
 	series    series
 	// vouchedSince is how far back the store vouched when it granted the claim.
 	vouchedSince time.Time
 	expires      time.Time // of a step's answer
 	replicated   bool      // the store's writes are to be waited for
-	resumed      bool      // it goes on from an earlier attempt, which may have run steps
+	takeover     bool      // it goes on from an earlier attempt, which may have run steps
 	unused       bool      // the handler is not going to run
 	unclaimed    bool      // there is no claim: the handler's transaction creates the record
 
 	mu        sync.Mutex
 	state     leaseState
+	data      []byte        // the claim, encoded
 	version   store.Version // the latest that this owner is known to have written
 	answer    []byte        // the record that it has tried to save, if any
 	commits   [][]byte      // the records that the handler has passed to its transactions
@@ -87,7 +87,17 @@ func (c *call) newLease() *lease {
 	}
 	if seen.state != free {
 		// The steps have the first attempt's fingerprint, which another build may compute differently.
-		l.claim.sum, l.resumed = seen.sum, true
+		l.claim.sum, l.claim.carried, l.takeover = seen.sum, seen.claim.carried, true
+	}
+	if l.claim.request == nil && c.Kept != nil {
+		l.claim.request, _ = sealAnswer(c.engine.keys, c.id, Sum{}, rawAnswer(c.Kept)) // which cannot fail
+	}
+	l.store.indexed = l.claim.request != nil
+	if c.resuming != nil {
+		// Even a try that does nothing counts, and starts the wait for the next.
+		before := seen.claim
+		before.resumes++
+		l.claim.resumes, l.replaced.Data, l.replaced.Lease = before.resumes, before.encode(c.id), 0
 	}
 	if c.Policy.Recovery != Refuse || seen.state == unfinished {
 		l.claim.series = l.series
@@ -99,15 +109,17 @@ func newVersion(owner store.Token) store.Version {
 	return store.Version{Owner: owner, Rev: mathrand.Uint64()}
 }
 
-// held is the claim with some lease left. The record outlasts the lease by the
+// held is the claim with some lease left, and without its data, which write adds. The record outlasts the lease by the
 // unknown TTL, so that a crash never makes the key look new.
 func (l *lease) held(left time.Duration) store.Record {
-	return store.Record{State: store.Held, Version: newVersion(l.owner), Lease: left, TTL: left + max(l.policy.UnknownTTL, l.policy.TTL), Data: l.data}
+	return store.Record{State: store.Held, Version: newVersion(l.owner), Lease: left, TTL: left + max(l.policy.UnknownTTL, l.policy.TTL)}
 }
 
 // unknown is the claim with no lease left, and the reason why.
 func (l *lease) unknown(cause Cause, failure []byte) store.Record {
+	l.mu.Lock()
 	c, rec := l.claim, l.held(0)
+	l.mu.Unlock()
 	c.cause, c.failure = cause, failure
 	rec.Data = c.encode(l.id)
 	return rec
@@ -155,6 +167,7 @@ func released(by store.Token) store.Record {
 func (l *lease) acquire(ctx context.Context) (found store.Record, mayHold bool, err error) {
 	l.data = l.claim.encode(l.id)
 	next := l.held(l.policy.Lease)
+	next.Data = l.data
 	l.version = next.Version
 	if l.replaced.State != store.Absent {
 		// If this write fails, the release must name the old version. That shuts a late claim out.
@@ -188,7 +201,12 @@ func (l *lease) write(ctx context.Context, next store.Record) (store.Record, err
 		next.Version = newVersion(next.Version.Owner)
 	}
 	l.mu.Unlock()
-	for {
+	for renewing := next.Lease > 0; ; {
+		if renewing { // at each try, so that it never puts back data that has been replaced
+			l.mu.Lock()
+			next.Data = l.data
+			l.mu.Unlock()
+		}
 		rec, err := l.store.put(ctx, l.id, old, next)
 		if err != nil {
 			return store.Record{}, err
@@ -276,6 +294,19 @@ func (l *lease) beginSave(next store.Record) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.answer = next.Data
+}
+
+func (l *lease) noteSteps() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.claim.hadSteps = true
+}
+
+// hasAnswer reports whether the attempt has saved an answer, or is doing so.
+func (l *lease) hasAnswer() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.answer != nil
 }
 
 func (l *lease) saveBegun() bool {

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -39,6 +40,13 @@ type Entry struct {
 	Host                  string
 	Cause                 Cause
 	ResultType            string
+	// Resumable says that the claim has its request, and GaveUp that only an operator can help.
+	Resumable, GaveUp bool
+	// StepsExpired says that an unknown call has, or may have, taken steps that are no longer known.
+	StepsExpired bool
+	Resumes      int
+	// Undoing is the error of a call whose steps are being undone, if that can be read.
+	Undoing []byte
 	// A done key has Answer, or else Lost says why it cannot be read. An unknown
 	// key's Answer is the error that its handler ended with, if that can be read.
 	Answer []byte
@@ -66,33 +74,13 @@ func (e *Engine) inspect(ctx context.Context, key Identity, id store.ID) (Entry,
 	if err != nil {
 		return Entry{}, err
 	}
-	var paths []string
-	index := indexJournal(st, e.keys, id)
-	err = index.read(ctx, func(_ store.ID, entry []byte) error {
-		_, more, err := readIndexEntry(entry)
-		paths = append(paths, more...)
-		if len(paths) > 10*MaxSteps {
-			return errIndexUnreadable
-		}
-		return err
-	})
+	paths, err := e.readIndex(ctx, st, id)
 	// Without the key to its index, the call itself can still be settled.
 	if err != nil && !errors.Is(err, errIndexUnreadable) {
 		return Entry{}, err
 	}
-
-	steps := make([]Entry, len(paths))
-	var group errgroup.Group
-	group.SetLimit(64)
-	for i, path := range paths {
-		group.Go(func() (err error) {
-			step := entry.Identity
-			step.Step = path
-			steps[i], err = e.get(ctx, st, step, stepID(id, path))
-			return err
-		})
-	}
-	if err := group.Wait(); err != nil {
+	steps, err := e.getSteps(ctx, st, entry.Identity, id, paths)
+	if err != nil {
 		return Entry{}, err
 	}
 	steps = slices.DeleteFunc(steps, func(step Entry) bool { return step.State == StateAbsent })
@@ -100,6 +88,35 @@ func (e *Engine) inspect(ctx context.Context, key Identity, id store.ID) (Entry,
 		entry.Steps = steps
 	}
 	return entry, nil
+}
+
+// readIndex returns the paths that a call's index lists, even after an error.
+func (e *Engine) readIndex(ctx context.Context, st storeClient, call store.ID) (paths []string, _ error) {
+	index := indexJournal(st, e.keys, call)
+	err := index.read(ctx, func(_ store.ID, entry []byte) error {
+		_, more, err := readIndexEntry(entry)
+		paths = append(paths, more...)
+		if len(paths) > 10*MaxSteps {
+			return errIndexUnreadable
+		}
+		return err
+	})
+	return paths, err
+}
+
+func (e *Engine) getSteps(ctx context.Context, st storeClient, key Identity, call store.ID, paths []string) ([]Entry, error) {
+	steps := make([]Entry, len(paths))
+	var group errgroup.Group
+	group.SetLimit(64)
+	for i, path := range paths {
+		group.Go(func() (err error) {
+			step := key
+			step.Step = path
+			steps[i], err = e.get(ctx, st, step, stepID(call, path))
+			return err
+		})
+	}
+	return steps, group.Wait()
 }
 
 func (e *Engine) get(ctx context.Context, st storeClient, key Identity, id store.ID) (Entry, error) {
@@ -120,30 +137,48 @@ const listPage = 500
 func (e *Engine) Unknown(ctx context.Context) iter.Seq2[Entry, error] {
 	return func(yield func(Entry, error) bool) {
 		listed := map[store.ID]bool{} // a scan may repeat itself
-		for q, more := (store.Query{Limit: listPage, HeldOnly: true}), true; more; more = q.Cursor != "" {
-			pageCtx, cancel := context.WithTimeout(ctx, e.storeTimeout)
-			page, err := e.store.Scan(pageCtx, q)
-			cancel()
-			if err != nil {
-				yield(Entry{}, err)
-				return
+		err := e.scan(ctx, store.Query{HeldOnly: true}, func(found store.Entry) bool {
+			entry := e.describe(Identity{}, found.ID, found.Record)
+			if entry.State != StateUnknown || listed[entry.ID] {
+				return true
 			}
-			for _, found := range page.Entries {
-				if entry := e.describe(Identity{}, found.ID, found.Record); entry.State == StateUnknown && !listed[entry.ID] {
-					listed[entry.ID] = true
-					if !yield(entry, nil) {
-						return
-					}
-				}
-			}
-			q.Cursor = page.Next
+			listed[entry.ID] = true
+			return yield(entry, nil)
+		})
+		if err != nil {
+			yield(Entry{}, err)
 		}
+	}
+}
+
+// scan visits the records that q asks for, until visit reports false.
+func (e *Engine) scan(ctx context.Context, q store.Query, visit func(store.Entry) bool) error {
+	for q.Limit = listPage; ; {
+		pageCtx, cancel := context.WithTimeout(ctx, e.storeTimeout)
+		page, err := e.store.Scan(pageCtx, q)
+		cancel()
+		if err != nil {
+			return err
+		}
+		for _, found := range page.Entries {
+			if !visit(found) {
+				return nil
+			}
+		}
+		if page.Next == "" {
+			return nil
+		}
+		q.Cursor = page.Next
 	}
 }
 
 func (e *Engine) describe(key Identity, id store.ID, rec store.Record) Entry {
 	entry := Entry{Claim: Claim{Identity: key, ID: id}, ExpiresIn: rec.TTL, seen: newSnapshot(e.keys, id, rec, nil)}
 	seen := &entry.seen
+	if c := &seen.claim; c.request != nil || c.undoing != nil {
+		entry.Resumable, entry.Resumes, entry.GaveUp = c.request != nil, c.resumes, c.request != nil && c.reported == cmp.Or(c.blocked, "!") && seen.state != running
+		_, entry.Undoing, _ = openAnswer(e.keys, id, c.undoing)
+	}
 	switch seen.state {
 	case free:
 		entry.State, entry.ExpiresIn = StateAbsent, 0
@@ -151,7 +186,7 @@ func (e *Engine) describe(key Identity, id store.ID, rec store.Record) Entry {
 		entry.State, entry.Claim, entry.Host = StateRunning, seen.claim.public(id), seen.claim.host
 	case unfinished, lapsed, silent:
 		entry.State, entry.Claim, entry.Host, entry.UnknownFor = StateUnknown, seen.claim.public(id), seen.claim.host, -rec.Lease
-		entry.ResultType = seen.claim.resultType
+		entry.ResultType, entry.StepsExpired = seen.claim.resultType, seen.claim.stepsMayHaveExpired()
 		entry.Cause, entry.Answer = seen.claim.cause, seen.failure(e.keys, id)
 	default:
 		entry.State, entry.Answer, entry.Lost = StateDone, seen.answer, seen.err
@@ -166,6 +201,12 @@ func (e *Engine) Settle(ctx context.Context, entry Entry, v Verdict) (err error)
 		return ErrNotUnknown
 	}
 	seen, st := entry.seen, e.storeFor(ctx, entry.Identity, time.Now())
+	if v.Finding == FoundAnswer && v.Code != 0 && IsUndo(entry.Step) {
+		return errors.New("only success finishes an undo; if it has not happened, release it so that it is tried again")
+	}
+	if v.Finding == FoundNothing && entry.Cause == CauseUnreadable {
+		return errors.New("the step has finished, and only its result cannot be read; give it a result")
+	}
 	if seen.state == unfinished {
 		seen.state = silent // Its owner has ended, and has no effect on its way.
 	}
@@ -201,14 +242,12 @@ func (e *Engine) Settle(ctx context.Context, entry Entry, v Verdict) (err error)
 	return nil
 }
 
-// releaseOf returns the record that lets a retry run an unknown key. A call that has steps
-// becomes unfinished instead of free, so that it stays listed and its steps do not run again.
+// releaseOf returns the record that lets a retry run an unknown key. A call that has steps, may
+// have had, or is to be resumed, becomes unfinished instead of free. So it stays listed, and no
+// step runs twice.
 func (e *Engine) releaseOf(ctx context.Context, entry Entry) (store.Record, error) {
 	was, c := entry.seen.record, entry.seen.claim
-	if c.cause == CauseUnreadable {
-		return store.Record{}, errors.New("the step has finished, and only its result cannot be read; give it a result")
-	}
-	if c.cause != CauseUnfinished {
+	if c.cause != CauseUnfinished && c.request == nil && c.undoing == nil && !c.stepsMayHaveExpired() {
 		now, err := e.inspect(ctx, entry.Identity, entry.ID)
 		if err != nil || len(now.Steps) == 0 {
 			return released(was.Version.Owner), err
@@ -217,7 +256,7 @@ func (e *Engine) releaseOf(ctx context.Context, entry Entry) (store.Record, erro
 	if !c.series.known() {
 		c.series = series{was.Version.Owner, c.started}
 	}
-	c.cause, c.failure, c.forgotten = CauseUnfinished, nil, false
+	c.cause, c.failure, c.forgotten, c.blocked, c.reported, c.resumes = CauseUnfinished, nil, false, "", "", 0
 	// The owner stays, so that it can still save its answer if it is only slow.
 	return store.Record{State: store.Held, Version: newVersion(was.Version.Owner), TTL: max(was.TTL, c.ttl), Data: c.encode(entry.ID)}, nil
 }

@@ -41,6 +41,12 @@ const (
 	noteStep                  // a path
 	noteForgotten             // any text
 	noteResultType            // text, which is package core's
+	noteRequest               // an answer record, whose bytes are package core's
+	noteResumes               // a number
+	noteBlocked               // "!", then the path of a step or nothing
+	noteReported              // as noteBlocked
+	noteUndoing               // an answer record
+	noteHadSteps              // any text
 )
 
 // unchecked is the data of a released record whose writer does not know that
@@ -129,8 +135,25 @@ type claim struct {
 	failure []byte
 	// forgotten says that an attempt which the store has forgotten may have taken effect.
 	forgotten bool
+	// blocked is set if only an operator can help: to "!" and the step to settle, if there is one.
+	blocked string
 	// resultType is [Request.ResultType].
 	resultType string
+
+	// The rest passes from each attempt to the next.
+	carried
+}
+
+// carried is what every attempt at a call keeps, whatever its own policy.
+type carried struct {
+	// hadSteps says that a step has begun. A claim whose owner has crashed may lack it.
+	hadSteps bool
+	request  []byte // of a call that servers resume
+	resumes  int    // how often they have
+	// reported is the value of blocked when a server said that it had given up.
+	reported string
+	// undoing is the definite error that the call has ended with. Its steps are being undone.
+	undoing []byte
 }
 
 // series is an attempt that found its key free, and the reruns that follow it.
@@ -172,6 +195,15 @@ func (c *claim) public(id store.ID) Claim {
 	return Claim{c.Identity, id, c.number, time.UnixMilli(c.started.UnixMilli())}
 }
 
+// stepsMayHaveExpired reports whether the call may have taken steps that are no longer known.
+func (c *claim) stepsMayHaveExpired() bool {
+	began := c.started
+	if c.series.known() {
+		began = c.series.since
+	}
+	return c.Step == "" && (c.hadSteps || c.cause == CauseCrash) && time.Since(began) >= c.ttl
+}
+
 func (c *claim) encode(id store.ID) []byte {
 	b := c.sum.appendTo(envelope.New(envelope.Claim, 72+len(c.Scope)+len(c.Method)+len(c.Key)+len(c.host)))
 	for _, n := range [...]int64{int64(c.number), c.started.UnixMilli(), c.lease.Milliseconds(), c.ttl.Milliseconds()} {
@@ -193,6 +225,16 @@ func (c *claim) encode(id store.ID) []byte {
 		note(noteForgotten, []byte{1})
 	}
 	note(noteResultType, []byte(c.resultType))
+	note(noteRequest, c.request)
+	if c.resumes > 0 {
+		note(noteResumes, binary.AppendUvarint(nil, uint64(c.resumes)))
+	}
+	note(noteBlocked, []byte(c.blocked))
+	note(noteReported, []byte(c.reported))
+	note(noteUndoing, c.undoing)
+	if c.hadSteps {
+		note(noteHadSteps, []byte{1})
+	}
 	host := c.host
 	if notes != nil {
 		host += "\x00" + string(notes)
@@ -229,6 +271,18 @@ func decodeClaim(id store.ID, data []byte) (claim, error) {
 		case noteCause:
 			c.cause = Cause(text.Rest())
 			c.forgotten = c.forgotten || c.cause == CauseForgotten
+		case noteHadSteps:
+			c.hadSteps = true
+		case noteRequest:
+			c.request = text.Rest()
+		case noteResumes:
+			c.resumes = int(text.Number())
+		case noteBlocked:
+			c.blocked = string(text.Rest())
+		case noteReported:
+			c.reported = string(text.Rest())
+		case noteUndoing:
+			c.undoing = text.Rest()
 		case noteForgotten:
 			c.forgotten = true
 		case noteResultType:

@@ -1,6 +1,9 @@
 package engine
 
-import "time"
+import (
+	"math"
+	"time"
+)
 
 // The rules of a key's life, in the order in which a call meets them:
 //
@@ -343,4 +346,16 @@ func replyForUnclaimed(ending Ending, found saveOutcome, completed bool) (Ending
 	default:
 		return DidNothing, ReplyRefusal, StoreUnavailable
 	}
+}
+
+// maxResumeDelay is the longest wait between two tries at resuming a call.
+const maxResumeDelay = 5 * time.Minute
+
+// resumeDelay is how long a call must have been unknown before its next try. That is a lease,
+// and after each try a random time more, from a range that doubles. jitter is from 0 to 1.
+// Since tries are spread over the whole range, some call of a backlog is always about to find
+// that its dependency has returned.
+func resumeDelay(lease time.Duration, resumes int, jitter float64) time.Duration {
+	longest := min(float64(lease)*math.Exp2(float64(resumes)), float64(max(maxResumeDelay, lease)))
+	return lease + time.Duration((longest-float64(lease))*jitter)
 }

@@ -12,7 +12,9 @@ const maxFailure = 32 << 10
 
 // run runs the handler under the call's claim, and saves how it ended.
 func (c *call) run() Result {
-	if c.lease.claim.number > 1 {
+	if c.resuming != nil {
+		c.events.send(Event{Decision: Resumed, Why: "the call has no answer, and no caller has come back for it"})
+	} else if c.lease.claim.number > 1 {
 		c.events.send(Event{Decision: TakenOver, Why: "the earlier attempt's outcome is unknown, and the policy runs it again"})
 	}
 	c.waiter.end()
@@ -27,6 +29,7 @@ func (c *call) run() Result {
 		if !concluded && !l.saveBegun() {
 			c.concludePanic(a, lastAttempt)
 		}
+		c.engine.resumer.remember(l)
 	}()
 	// A crash inside a step must leave no doubt about the steps before it.
 	for _, earlier := range c.steps.openSaves() {
@@ -42,9 +45,13 @@ func (c *call) run() Result {
 		cancelled: cancelled, completed: l.hasCompleted(),
 		// A release would give the handler's downstream calls new keys.
 		repeatable: c.Policy.Recovery == Rerun && a.downstream.Load() == nil,
-		// A step is listed with its call, and a key that was not free is listed already.
-		hasSteps: c.steps == nil && !l.resumed && a.hasSteps(ret),
+		// A step is listed with its call, and a key that was not free is listed already. But
+		// to put that back as it was would lose the error that is being undone.
+		hasSteps: l.claim.undoing != nil || c.steps == nil && !l.takeover && a.hasSteps(ret),
 	})
+	if ret == NeedsOperator && l.claim.request != nil {
+		l.claim.blocked = "!" + a.stepsOfCall().blockingStep()
+	}
 
 	var res Result
 	if l.unclaimed {

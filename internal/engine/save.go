@@ -19,8 +19,10 @@ import (
 //	before the handler             the call                   lease.acquire      a claim
 //	every third of a lease         the claim's owner          lease.renew        the claim again
 //	inside the handler             the handler's transaction  lease.commit       an answer
+//	before the first undo          the claim's owner          Attempt.BeginUndo  the claim, with the call's error
 //	when the attempt is over       the claim's owner          saver.save         its final record
 //	when the key is unknown        a reconciler, an operator  saver.saveVerdict  an answer or a release
+//	when resuming gives up         any server                 saver.saveVerdict  the claim, marked as reported
 //
 // The final record is an answer, a release, or the claim with no lease left, which
 // makes the key unknown. Whether the caller waits for it is the only choice, and
@@ -289,6 +291,7 @@ func (s *saver) saveVerdict(ctx context.Context, st storeClient, id store.ID, cl
 		return store.Record{}, err
 	}
 	defer release()
+	st.indexed = claim.claim.request != nil
 	return st.put(ctx, id, claim.record.Version, next)
 }
 

@@ -37,7 +37,7 @@ func newStepIndex(call *Attempt) *stepIndex {
 	l := call.lease
 	x := &stepIndex{
 		call: call, journal: indexJournal(l.store, call.engine.keys, l.id), listed: map[string]bool{},
-		began: l.claim.started, earlier: l.resumed,
+		began: l.claim.started, earlier: l.takeover,
 	}
 	if l.series.known() {
 		x.began = l.series.since
@@ -61,11 +61,11 @@ func readIndexEntry(entry []byte) (began time.Time, paths []string, _ error) {
 	return began, paths, nil
 }
 
-// list starts to add a path, while its step is being claimed. The function that it
+// list starts to add the paths of a step and of its undo, while the step is being claimed. The function that it
 // returns waits for that.
-func (x *stepIndex) list(ctx context.Context, path string) func() history {
+func (x *stepIndex) list(ctx context.Context, paths []string) func() history {
 	if x.mu.TryLock() {
-		listed, h := x.listed[path], x.history(nil)
+		listed, h := len(x.missing(paths)) == 0, x.history(nil)
 		x.mu.Unlock()
 		if listed {
 			return func() history { return h }
@@ -77,23 +77,22 @@ func (x *stepIndex) list(ctx context.Context, path string) func() history {
 		defer ad.leave()
 		x.mu.Lock()
 		defer x.mu.Unlock()
-		done <- x.history(x.add(ctx, path))
+		done <- x.history(x.add(ctx, paths))
 	}()
 	return sync.OnceValue(func() history { return <-done })
 }
 
 // add needs x.mu.
-func (x *stepIndex) add(ctx context.Context, path string) error {
+func (x *stepIndex) add(ctx context.Context, wanted []string) error {
 	if x.earlier && !x.loaded {
 		if err := x.journal.read(ctx, x.load); err != nil {
 			return err
 		}
 		x.loaded = true
 	}
-	for !x.listed[path] {
-		paths := []string{path}
+	for paths := x.missing(wanted); len(paths) > 0; paths = x.missing(wanted) {
 		if x.journal.length == 0 {
-			paths = x.call.engine.stepPredictor.predict(x.call.Method, path)
+			paths = x.call.engine.stepPredictor.predict(x.call.Method, paths)
 		}
 		entry := binary.AppendUvarint(nil, uint64(x.began.UnixMilli()))
 		for _, path := range paths {
@@ -108,6 +107,11 @@ func (x *stepIndex) add(ctx context.Context, path string) error {
 		}
 	}
 	return nil
+}
+
+// missing needs x.mu.
+func (x *stepIndex) missing(paths []string) []string {
+	return slices.DeleteFunc(slices.Clone(paths), func(path string) bool { return x.listed[path] })
 }
 
 // load takes in an entry that another attempt wrote.
@@ -178,12 +182,12 @@ func (p *stepPredictor) learn(method string, paths []string) {
 	}
 }
 
-// predict returns the paths to list for a call whose first step is first.
-func (p *stepPredictor) predict(method, first string) []string {
+// predict returns the paths to list for a call whose first step has the paths first.
+func (p *stepPredictor) predict(method string, first []string) []string {
 	if slot := p.byMethod.Snapshot()[method]; slot != nil {
-		if last := slot.Load(); last != nil && last.confirmed && len(last.paths) > 0 && last.paths[0] == first {
+		if last := slot.Load(); last != nil && last.confirmed && slices.Equal(last.paths[:min(len(first), len(last.paths))], first) {
 			return last.paths
 		}
 	}
-	return []string{first}
+	return first
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,32 +36,61 @@ type steps struct {
 	active int
 	// closed says that the call has ended as having done nothing, so no step may begin.
 	closed bool
-	saves  []*save // of steps that have returned while they were being saved
+	// blocking is the first step that has been found to need an operator.
+	blocking string
+	saves    []*save // of steps that have returned while they were being saved
 }
 
 var nameEscaper = strings.NewReplacer("%", "%25", "/", "%2F")
 
+// StepName names a key inside a call.
+type StepName struct {
+	Name string
+	// HasUndo says that the step has an undo, and Undo that this key is that undo.
+	HasUndo, Undo bool
+	// A Correction above 0 is the key that stands in for a finished step, or for the last
+	// correction, whose result cannot be read. It never runs: it is unknown until an operator
+	// gives it a result.
+	Correction int
+}
+
+// undoSuffix ends the path of an undo. No escaped name has it, nor "%fix".
+const undoSuffix = "%undo"
+
+// IsUndo reports whether a path is that of an undo.
+func IsUndo(path string) bool { return strings.HasSuffix(path, undoSuffix) }
+
+// Paths returns the path of the key within the step outer, and then any undo's.
+func (n StepName) Paths(outer string) []string {
+	path := nameEscaper.Replace(n.Name)
+	if outer != "" {
+		path = outer + "/" + path
+	}
+	switch {
+	case n.Undo:
+		return []string{path + undoSuffix}
+	case n.Correction > 0:
+		return []string{fmt.Sprintf("%s%%fix%d", path, n.Correction)}
+	case n.HasUndo:
+		return []string{path, path + undoSuffix}
+	default:
+		return []string{path}
+	}
+}
+
 // DoStep is [Engine.Do] for a step of the attempt. It fills in req's identity, and
 // returns an error if the name cannot be used. req has the attempt's [Attempt.Sum].
-//
-// A step that has no answer may be tried again. A correction above 0 asks for the key that
-// stands in for a finished step, or for the last correction, whose result cannot be read.
-// That key never runs: it is unknown until an operator gives it a result.
-func (a *Attempt) DoStep(ctx context.Context, name string, correction int, req *Request) (res Result, _ error) {
+// A step that has no answer may be tried again.
+func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res Result, _ error) {
 	switch {
 	case a.lease == nil:
 		return Result{}, errors.New("a reconciler has no steps")
-	case strings.TrimSpace(name) == "" || len(name) > MaxStepName:
+	case strings.TrimSpace(name.Name) == "" || len(name.Name) > MaxStepName:
 		return Result{}, fmt.Errorf("its name must have 1 to %d bytes", MaxStepName)
 	}
-	s, path := a.stepsOfCall(), nameEscaper.Replace(name)
-	if correction > 0 {
-		path += fmt.Sprintf("%%fix%d", correction) // which no escaped name has
-	}
-	if a.Step != "" {
-		path = a.Step + "/" + path
-	}
-	if err := s.begin(a, path); err != nil {
+	s, paths := a.stepsOfCall(), name.Paths(a.Step)
+	path := paths[0]
+	if err := s.begin(a, paths); err != nil {
 		return Result{}, err
 	}
 	req.Identity = a.Identity
@@ -70,16 +100,21 @@ func (a *Attempt) DoStep(ctx context.Context, name string, correction int, req *
 	defer cancel()
 	c := newCall(ctx, a.engine, req, stepID(s.call.ID, path))
 	defer c.waiter.end()
-	listed := s.index.list(ctx, path)
+	listed := s.index.list(ctx, paths)
 	c.steps, c.stepHistory = s, func() history {
 		h := listed()
-		h.unreadable = correction > 0
+		h.unreadable = name.Correction > 0
 		return h
 	}
 	a.engine.admission.hold()
 	res = c.lead()
 	if res.Reply == ReplyOwn && res.Ending == DidNothing || res.Reason == StoreUnavailable {
 		s.endWithoutAnswer(a, path)
+	}
+	if res.NeedsOperator && !errors.Is(res.Err, errStepsExpired) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.blocking = cmp.Or(s.blocking, path)
 	}
 	return res, nil
 }
@@ -117,7 +152,8 @@ func (a *Attempt) stepsOfCall() *steps {
 }
 
 // begin counts a step of the attempt a, which is the call's or an outer step's.
-func (s *steps) begin(a *Attempt, path string) error {
+func (s *steps) begin(a *Attempt, paths []string) error {
+	path := paths[0]
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
@@ -129,8 +165,14 @@ func (s *steps) begin(a *Attempt, path string) error {
 		return errors.New("its name has been used already in this run; in a loop, add the item's id to it")
 	case !s.known[path] && len(s.known) >= MaxSteps:
 		return fmt.Errorf("the call has more than %d steps", MaxSteps)
-	case !s.known[path]:
-		s.known[path], s.order = true, append(s.order, path)
+	}
+	if len(s.known) == 0 {
+		s.call.lease.noteSteps()
+	}
+	for _, path := range paths {
+		if !s.known[path] {
+			s.known[path], s.order = true, append(s.order, path)
+		}
 	}
 	if a.usedPaths == nil {
 		a.usedPaths = map[string]bool{}
@@ -158,6 +200,12 @@ func (a *Attempt) hasSteps(ret Return) bool {
 	defer s.mu.Unlock()
 	s.closed = s.active == 0
 	return !s.closed
+}
+
+func (s *steps) blockingStep() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.blocking
 }
 
 // paths returns those of the steps so far, in order. s may be nil.

@@ -15,6 +15,8 @@ type storeClient struct {
 	store   store.Store
 	timeout time.Duration
 	events  *reporter
+	// indexed says that servers resume the key, and so must be able to find it.
+	indexed bool
 }
 
 // withTimeout limits a store call. It keeps an earlier deadline of ctx, but ignores
@@ -44,6 +46,7 @@ func (s storeClient) put(ctx context.Context, id store.ID, old store.Version, ne
 			err = fmt.Errorf("the store panicked: %v\n%s", p, debug.Stack())
 		}
 	}()
+	next.Indexed = s.indexed
 	rec, err = s.store.Put(ctx, id, old, next)
 	s.events.sendNotices(rec.Notices)
 	return rec, err

@@ -33,7 +33,7 @@ func CheckOptions(opts []Option) error {
 	has := func(name string) bool {
 		return slices.ContainsFunc(opts, func(opt Option) bool { return opt.Name == name })
 	}
-	for _, pair := range [][2]string{{"WithRerun", "WithReconcile"}, {"WithKeyFunc", "WithKeyField"}} {
+	for _, pair := range [][2]string{{"WithRerun", "WithReconcile"}, {"WithResume", "WithReconcile"}, {"WithKeyFunc", "WithKeyField"}} {
 		if has(pair[0]) && has(pair[1]) {
 			return fmt.Errorf("%s and %s exclude each other", pair[0], pair[1])
 		}
@@ -82,7 +82,14 @@ func Rerun() Option {
 
 // Reconcile replaces a wider scope's rerun.
 func Reconcile(f *RequestFunc[Verdict]) Option {
-	return Option{f.option, f.err, func(p *Policy) { p.Recovery, p.Reconciler, p.reconcilerMustFit = engine.Reconcile, f, p.specific }}
+	return Option{f.option, f.err, func(p *Policy) {
+		p.Recovery, p.Reconciler, p.reconcilerMustFit, p.Resume = engine.Reconcile, f, p.specific, nil
+	}}
+}
+
+// Resume is [Rerun], with the servers as the retrying client. f encodes a request.
+func Resume(f *RequestFunc[[]byte], err error) Option {
+	return Option{f.option, err, func(p *Policy) { p.Recovery, p.Reconciler, p.Resume = engine.Rerun, nil, f }}
 }
 
 // KeyFunc replaces a wider scope's key field.

@@ -5,6 +5,7 @@ package policy
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"reflect"
 	"slices"
@@ -32,6 +33,8 @@ type Settings struct {
 	Retryable  wire.Codes
 	Reconciler *RequestFunc[Verdict]
 	KeyFunc    *RequestFunc[string]
+	// Resume is set if servers resume the method's calls. It gives a request's stored form.
+	Resume *RequestFunc[[]byte]
 
 	keyFieldName string
 	ignoredPaths []string
@@ -80,7 +83,7 @@ type Policy struct {
 
 // With returns p with further options, for a call whose request is req.
 func (p *Policy) With(opts []Option, req any) *Policy {
-	if len(opts) == 0 && p.Reconciler.takesValue(req) {
+	if len(opts) == 0 && p.Reconciler.takesValue(req) && p.Resume.takesValue(req) {
 		return p
 	}
 	q := &Policy{Settings: p.Settings, Output: p.Output, method: p.method, specific: true}
@@ -94,6 +97,11 @@ func (p *Policy) With(opts []Option, req any) *Policy {
 	var input protoreflect.MessageDescriptor
 	if m, ok := AsMessage(req); ok {
 		input = m.ProtoReflect().Descriptor()
+	}
+	if !q.Resume.takesValue(req) {
+		q.Err = q.Resume.misfit()
+	} else if p.Resume != nil {
+		q.Err = errors.New("WithResume: a server that resumes the call would lack these options; give them in ForMethod")
 	}
 	q.Err = cmp.Or(p.Err, q.Err, q.bind(input, req, q.Reconciler.takesValue(req)))
 	return q
@@ -119,6 +127,15 @@ func (p *Policy) bind(input protoreflect.MessageDescriptor, req any, reconcilerF
 			return p.Reconciler.misfit()
 		}
 		p.Reconciler, p.Recovery = nil, engine.Refuse
+	}
+	switch {
+	case p.Resume == nil:
+	case p.Streams:
+		return errResumeStream
+	case p.SingleTransaction:
+		return errors.New("WithResume and WithSingleTransaction exclude each other; give the latter to a step")
+	case !p.Resume.takes(input, req):
+		return p.Resume.misfit()
 	}
 	if !p.KeyFunc.takes(input, req) {
 		// A function that fits no linked method is a mistake, and would leave calls without a

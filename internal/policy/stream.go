@@ -12,6 +12,8 @@ import (
 
 var errClientStream = errors.New("the method is client-streaming, and only unary and server-streaming methods can be guarded")
 
+var errResumeStream = errors.New("WithResume: a stream cannot be resumed")
+
 // ForStream is [Set.For] for a server stream, whose request has not been read
 // yet. server is the service's implementation, or nil on a client.
 func (s *Set) ForStream(method string, server any) *Policy {
@@ -25,6 +27,9 @@ func (s *Set) ForStream(method string, server any) *Policy {
 	}
 	p := s.Resolve(method, req)
 	p.SingleTransaction = false // which a wider scope gave for its unary methods
+	if p.Resume != nil {
+		p.Err = fmt.Errorf("%s: %w", method, errResumeStream)
+	}
 	p.request = mt
 	if mt == nil && p.Err == nil {
 		p.Err = fmt.Errorf("%s: the type of the stream's request is unknown; link in its service's descriptor", method)

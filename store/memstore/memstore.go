@@ -35,6 +35,7 @@ type Store struct {
 
 	mu       sync.Mutex
 	cells    table
+	held     table // those of the cells that are claims
 	byExpiry expiryHeap
 	bytes    int
 	sweeper  *time.Timer
@@ -108,6 +109,11 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 		heap.Push(&s.byExpiry, c)
 	}
 	s.bytes += len(next.Data) - len(c.data)
+	if next.State == store.Held {
+		s.held.add(c)
+	} else {
+		s.held.remove(id)
+	}
 	c.state, c.version, c.data = next.State, next.Version, next.Data
 	c.leaseEnd, c.expiry = now.Add(next.Lease), now.Add(next.TTL)
 	heap.Fix(&s.byExpiry, c.index)
@@ -152,12 +158,16 @@ func (s *Store) Scan(ctx context.Context, q store.Query) (store.Page, error) {
 	defer s.mu.Unlock()
 	var page store.Page
 	now := time.Now()
-	for seen := 0; i < len(s.cells) && seen < q.Limit; i++ {
-		seen += len(s.cells[i].cells)
-		for id, c := range s.cells[i].cells {
+	from := &s.cells
+	if q.HeldOnly {
+		from = &s.held
+	}
+	for seen := 0; i < len(from) && seen < q.Limit; i++ {
+		seen += len(from[i].cells)
+		for id, c := range from[i].cells {
 			r := c.record(now)
 			if r.State != store.Held {
-				if r.State == store.Absent || q.HeldOnly {
+				if r.State == store.Absent {
 					continue
 				}
 				r.Data = nil

@@ -74,9 +74,15 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 	var w write
 	w.key, w.old, w.next, w.value = s.records.key(id), old, next, encode(next)
 	ctx = batch.ForPut(ctx, old, next)
-	err := s.put(ctx, id, &w)
+	err := s.records.index(ctx, &w)
+	if err == nil {
+		err = s.put(ctx, id, &w)
+	}
 	if err == nil && s.replicas != nil && w.written {
 		err = s.replicate(ctx, &w)
+	}
+	if err == nil {
+		s.records.unindex(ctx, &w)
 	}
 	notices := s.watcher.takeNotices()
 	if err != nil {

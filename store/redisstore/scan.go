@@ -26,6 +26,9 @@ func scanPage(ctx context.Context, rs *records, q store.Query) (store.Page, erro
 	if q.Limit <= 0 {
 		return store.Page{}, fmt.Errorf("the limit %d is not positive", q.Limit)
 	}
+	if q.Indexed {
+		return rs.scanIndex(ctx, q)
+	}
 	nodes, err := rs.pipeliner.masters(ctx)
 	if err != nil || len(nodes) == 0 {
 		return store.Page{}, err

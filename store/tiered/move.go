@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency/internal/batch"
+	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/store"
 )
 
@@ -113,7 +114,8 @@ func (m *move) mark(ctx context.Context, id store.ID, old store.Version, next st
 	marker := store.Record{State: store.Held, Lease: ttl, TTL: ttl}
 	if next.State == store.Held {
 		// With the claim's data, an old replica can tell a retry from a reused key.
-		marker.Data = next.Data
+		// A stored request must not outlive its claim, as the marker does.
+		marker.Data = engine.WithoutRequest(id, next)
 	}
 	var replace store.Version
 	for {

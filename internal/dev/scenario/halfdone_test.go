@@ -285,3 +285,25 @@ func TestResultThatDoesNotFitStopsTheRerunUntilItIsCorrected(t *testing.T) {
 		rig.WantEqual(t, "charges", charges, 1)
 	})
 }
+
+func TestReleaseDoesNotRepeatExpiredSteps(t *testing.T) {
+	for name, end := range map[string]func(*rig.Replica, rig.HeldCall){
+		"after an error": func(_ *rig.Replica, call rig.HeldCall) { call.Finish(rig.ErrInDoubt) },
+		"after a crash":  func(a *rig.Replica, _ rig.HeldCall) { a.AwaitSaves(); a.Store.Cut() },
+	} {
+		rig.SimulateCase(t, name, func(t *testing.T, r *rig.Service) {
+			var e rig.Effects
+			a, b := r.Pair()
+			call := a.Begin("k")
+			rig.Must(e.Step(call.Ctx, "charge", nil))
+			end(a, call)
+			time.Sleep(rig.DefaultTTL + time.Minute)
+			entry := b.Inspect("k", idempotency.StateUnknown)
+			rig.WantEqual(t, "the steps have expired", entry.StepsExpired, true)
+			b.WantSettle(entry, idempotency.NothingHappened(), nil)
+			r.Script(e.Steps("charge"))
+			b.Charge("k").WantRefusal(idempotency.ReasonOutcomeUnknown)
+			e.Want(t, "charge")
+		})
+	}
+}

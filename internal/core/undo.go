@@ -1,0 +1,176 @@
+package core
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/idempotency/idempotency/internal/engine"
+	"github.com/idempotency/idempotency/internal/policy"
+	"github.com/idempotency/idempotency/internal/wire"
+)
+
+var errBeingUndone = status.Error(codes.FailedPrecondition, "idempotency: the step did not run, because its call has failed and is being undone")
+
+// Undo is what takes a step's effect back.
+type Undo struct {
+	Run     func(context.Context) error
+	Options []policy.Option
+
+	step   engine.StepName
+	policy *policy.Policy
+}
+
+// prepare checks the undo before its step can have an effect.
+func (u *Undo) prepare(ctx context.Context, a *engine.Attempt, name string) (err error) {
+	if a.Step != "" {
+		// A rerun does not enter a step that has finished, and so would never learn of this undo.
+		return errors.New("WithUndo: a step inside another cannot have an undo; give it to the outermost one")
+	}
+	u.step = engine.StepName{Name: name}
+	u.policy, err = a.Work.(*call).stepPolicy(ctx, u.Options)
+	return err
+}
+
+// undoFunction is the [Function] of an undo. It has no result, and takes any that it is given.
+type undoFunction func(context.Context) error
+
+var undone = Answer{Body: Body{Type: JSONType, Bytes: []byte("{}")}}
+
+func (f undoFunction) Run(ctx context.Context) (Answer, error) { return undone, f(ctx) }
+func (undoFunction) Encode(any) (Answer, error)                { return undone, nil }
+func (undoFunction) Decode(*Answer) error                      { return nil }
+func (undoFunction) ResultType() string                        { return "" }
+
+// undos is the undos that one run of a handler has learnt of.
+type undos struct {
+	mu      sync.Mutex
+	used    bool // a step with an undo has begun
+	closed  bool // no further step may
+	running sync.WaitGroup
+	list    []*Undo // of steps that have succeeded, oldest first
+}
+
+func (u *undos) beginStep(hasUndo bool) bool {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.closed {
+		return false
+	}
+	u.used = u.used || hasUndo
+	u.running.Add(1)
+	return true
+}
+
+// endStep takes the undo of a step that has succeeded, or nil.
+func (u *undos) endStep(undo *Undo) {
+	defer u.running.Done()
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if undo != nil {
+		u.list = append(u.list, undo)
+	}
+}
+
+// awaitSteps is called when the handler has returned err. If that may call for undoing, it
+// waits for the steps that the handler has left running, and lets no more begin.
+func (u *undos) awaitSteps(err error) {
+	u.mu.Lock()
+	closed := u.used && err != nil
+	u.closed = closed
+	u.mu.Unlock()
+	if closed {
+		u.running.Wait()
+	}
+}
+
+func (u *undos) newestFirst() []*Undo {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	list := slices.Clone(u.list)
+	slices.Reverse(list)
+	return list
+}
+
+// maxUndoError bounds the error that a claim keeps while its call is being undone.
+const maxUndoError = 32 << 10
+
+// undo runs the undos of a call that has ended with a definite error, in this run or in an
+// earlier one. It returns that error once they have all succeeded, and until then an error
+// that is no answer. Any other ending is returned as it is.
+func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine.Return, Answer) {
+	recorded, err := a.Undoing()
+	switch {
+	case err != nil:
+		return c.notUndone(engine.Interrupted, err)
+	case recorded != nil && c.stops.overruling() != nil:
+		return c.notUndone(engine.Interrupted, nil)
+	case recorded != nil:
+		answer, err = DecodeAnswer(recorded)
+		if err != nil {
+			return c.notUndone(engine.NeedsOperator, err)
+		}
+	case ret != engine.DefiniteError || !a.DefiniteErrorStands():
+		return ret, answer
+	}
+
+	list := c.undos.newestFirst()
+	if ret, err := checkAllKnown(a, list); err != nil {
+		return c.notUndone(ret, err)
+	}
+	if recorded == nil && len(list) > 0 {
+		if size := c.encoder(answer).Size(); size == 0 || size > maxUndoError {
+			text := answer.Status.Message()
+			answer = Answer{Status: status.New(answer.Status.Code(), strings.ToValidUTF8(text[:min(len(text), 1<<10)], "?"))}
+		}
+		if err := a.BeginUndo(c.encoder(answer)); err != nil {
+			return c.notUndone(engine.Interrupted, errors.New("its error could not be recorded"))
+		}
+	}
+	for _, u := range list {
+		s := &step{Function: undoFunction(u.Run), outer: c, name: engine.StepName{Name: u.step.Name, Undo: true}}
+		if _, err := s.run(a, a, u.policy); err != nil {
+			return c.notUndone(engine.Interrupted, fmt.Errorf("the undo of step %q: %w", u.step.Name, err))
+		}
+	}
+	return engine.DefiniteError, answer
+}
+
+// checkAllKnown fails if an earlier run has taken a step whose undo this run has not learnt of.
+func checkAllKnown(a *engine.Attempt, known []*Undo) (engine.Return, error) {
+	earlier, err := a.EarlierStepsToUndo()
+	switch {
+	case errors.Is(err, engine.ErrNotSure):
+		return engine.NeedsOperator, errors.New("its steps have expired")
+	case err != nil:
+		return engine.Interrupted, errors.New("its earlier steps could not be read")
+	}
+	paths := map[string]bool{}
+	for _, u := range known {
+		paths[u.step.Paths("")[0]] = true
+	}
+	for _, step := range earlier {
+		stored, _ := DecodeAnswer(step.Answer)
+		if failed := step.State == engine.StateDone && stored.Status != nil; !failed && !paths[step.Step] {
+			return engine.Breakage, fmt.Errorf("this run did not reach step %q, which an earlier run has taken", step.Step)
+		}
+	}
+	return 0, nil
+}
+
+// notUndone is the ending of a call that has failed, and is not yet wholly undone. A step
+// that is in doubt decides what kind of ending that is.
+func (c *call) notUndone(ret engine.Return, cause error) (engine.Return, Answer) {
+	if stop := c.stops.overruling(); stop != nil {
+		ret, cause = stop.callsReturn(), cmp.Or(cause, error(stop))
+	}
+	text := "idempotency: the call has failed, and is not yet undone; retry with the same key: " + wire.StatusOf(cause).Message()
+	return ret, Answer{Status: status.New(codes.Unavailable, text)}
+}

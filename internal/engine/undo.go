@@ -1,0 +1,117 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/idempotency/idempotency/store"
+)
+
+// A call that ends with a definite error undoes its steps before that error is its answer.
+// The error goes into the claim first. Every later attempt finds it there, and runs the
+// handler only to learn the undos, so the call never goes forward again. Each undo is a
+// step, which the index lists before the step that it undoes can run.
+
+// Undoing returns the error that the call is being undone for, or nil if it is not.
+func (a *Attempt) Undoing() ([]byte, error) {
+	l := a.lease
+	if l == nil || !l.isUndoing() {
+		return nil, nil
+	}
+	_, answer, err := openAnswer(a.engine.keys, l.id, l.claim.undoing)
+	return answer, err
+}
+
+func (l *lease) isUndoing() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.claim.undoing != nil
+}
+
+// DefiniteErrorStands reports whether a definite error would now be the attempt's answer.
+func (a *Attempt) DefiniteErrorStands() bool {
+	ret := applyDownstreamDoubt(DefiniteError, a.downstream.Load().doubt())
+	return endingFor(ret, runFacts{cancelled: a.cancelled()}) == Answered
+}
+
+// BeginUndo puts the call's error in its claim. Nothing may be undone unless it succeeds.
+func (a *Attempt) BeginUndo(failure Answer) error {
+	l := a.lease
+	sealed, err := sealAnswer(a.engine.keys, l.id, Sum{}, failure)
+	if err != nil {
+		return err
+	}
+	l.mu.Lock()
+	l.claim.undoing = sealed
+	l.data = l.claim.encode(l.id)
+	l.mu.Unlock()
+
+	writes := []store.Record{l.held(l.policy.Lease)}
+	if l.hasCompleted() { // A transaction that may yet commit lets a renewal through, but not this.
+		writes = append([]store.Record{l.unknown(CauseRolledBack, nil)}, writes...)
+	}
+	ctx, cancel := l.store.withTimeout(a)
+	defer cancel()
+	for _, next := range writes {
+		found, err := l.writeWhenUnlocked(ctx, next)
+		if err != nil {
+			return err
+		}
+		if found.State != store.Held || found.Version.Owner != l.owner {
+			return errors.New("the key has an answer, or has passed to another attempt")
+		}
+	}
+	return nil
+}
+
+// EarlierStepsToUndo returns the steps that earlier attempts have begun, and whose undos have
+// not finished. The error is an [ErrNotSure] if they can no longer be known.
+func (a *Attempt) EarlierStepsToUndo() ([]Entry, error) {
+	l := a.lease
+	if !l.takeover {
+		return nil, nil
+	}
+	l.mu.Lock()
+	hadSteps := l.claim.hadSteps
+	l.mu.Unlock()
+	if hadSteps && l.series.known() && time.Since(l.series.since) >= l.policy.TTL {
+		return nil, fmt.Errorf("%w: %w", ErrNotSure, errStepsExpired)
+	}
+	return a.engine.stepsToUndo(a, l.store, a.Identity, l.id)
+}
+
+func (e *Engine) stepsToUndo(ctx context.Context, st storeClient, key Identity, id store.ID) (open []Entry, _ error) {
+	listed, err := e.readIndex(ctx, st, id)
+	if err != nil {
+		return nil, err
+	}
+	var pairs []string
+	for _, path := range listed {
+		if step, ok := strings.CutSuffix(path, undoSuffix); ok {
+			pairs = append(pairs, step, path)
+		}
+	}
+	entries, err := e.getSteps(ctx, st, key, id, pairs)
+	for i := 0; i < len(entries); i += 2 {
+		if step, undo := entries[i], entries[i+1]; step.State != StateAbsent && undo.State != StateDone {
+			open = append(open, step)
+		}
+	}
+	return open, err
+}
+
+// checkNothingToUndo turns a reconciler's answer into "cannot tell" if it would end the call
+// without its undos, which only the handler can run.
+func (c *call) checkNothingToUndo(v Verdict) (Verdict, error) {
+	if v.Code == 0 && c.seen.claim.undoing == nil {
+		return v, nil
+	}
+	open, err := c.engine.stepsToUndo(c.ctx, c.store, c.Identity, c.id)
+	if len(open) > 0 || v.Code == 0 {
+		v = Verdict{Finding: CannotTell}
+	}
+	return v, err
+}

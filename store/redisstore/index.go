@@ -1,0 +1,91 @@
+package redisstore
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/idempotency/idempotency/store"
+)
+
+// The index is a sorted set of the keys of the claims that are written with
+// [store.Record.Indexed]. A key joins it before its claim is written, so no claim is ever
+// missing, and leaves after its claim has gone. Each renewal adds it again. Its score is the
+// Unix time of the last addition, in milliseconds.
+const indexSuffix = "index:claims"
+
+// staleAfter is how long after its addition a key that has no claim may still be about to get one.
+const staleAfter = 10 * time.Minute
+
+// dropStale removes a member unless it has been added again since it was read.
+const dropStale = `if redis.call('ZSCORE', KEYS[1], ARGV[1]) == ARGV[2] then redis.call('ZREM', KEYS[1], ARGV[1]) end return 0`
+
+// index makes sure that the key of a claim is in the index before the claim is written.
+// Only a new claim fails without that: any other has been added before.
+func (rs *records) index(ctx context.Context, w *write) error {
+	if !w.next.Indexed || w.next.State != store.Held {
+		return nil
+	}
+	key := rs.prefix + indexSuffix
+	err := rs.pipeliner.run(ctx, key, redis.NewIntCmd(ctx, "zadd", key, time.Now().UnixMilli(), w.key), 0)
+	if err == nil || !w.purpose().Acquires() {
+		return nil
+	}
+	// A server that takes no writes can still replay.
+	if found, _ := rs.read(ctx, w.key); found.State == store.Done {
+		return nil
+	}
+	return unwrittenIf(true, err)
+}
+
+// unindex removes a key that has been found to have its answer. Any other may be claimed
+// again at once, and is left for a scan to remove.
+func (rs *records) unindex(ctx context.Context, w *write) {
+	if key := rs.prefix + indexSuffix; w.next.Indexed && w.found.State == store.Done {
+		_ = rs.pipeliner.run(ctx, key, redis.NewIntCmd(ctx, "zrem", key, w.key), 0) // or else a scan does
+	}
+}
+
+// scanIndex returns a page of the index's claims. The cursor is ZSCAN's.
+func (rs *records) scanIndex(ctx context.Context, q store.Query) (page store.Page, _ error) {
+	position, err := strconv.ParseUint(cmp.Or(q.Cursor, "0"), 10, 64)
+	if err != nil {
+		return page, errors.New("the cursor is malformed; start again")
+	}
+	key := rs.prefix + indexSuffix
+	pairs, position, err := rs.pipeliner.rdb.ZScan(ctx, key, position, "", int64(q.Limit)).Result()
+	if err != nil {
+		return page, err
+	}
+	if position != 0 {
+		page.Next = strconv.FormatUint(position, 10)
+	}
+	scores := map[string]string{}
+	for pair := range slices.Chunk(pairs, 2) {
+		scores[pair[0]] = pair[1]
+	}
+	page.Entries, err = describe(ctx, rs, slices.Collect(maps.Keys(scores)), true)
+	if err != nil {
+		return store.Page{}, err
+	}
+
+	for _, e := range page.Entries {
+		delete(scores, rs.key(e.ID))
+	}
+	var drops []redis.Cmder
+	for member, score := range scores {
+		if added, _ := strconv.ParseFloat(score, 64); time.Since(time.UnixMilli(int64(added))) > staleAfter {
+			drop := redis.NewCmd(ctx, "eval", dropStale, 1, key, member, score)
+			drop.SetFirstKeyPos(3)
+			drops = append(drops, drop)
+		}
+	}
+	rs.pipeliner.exec(ctx, drops) // The next scan tries again if this fails.
+	return page, nil
+}
