@@ -29,6 +29,8 @@ type call struct {
 
 	// own is what the handler has produced, once it has run.
 	own Answer
+	// overruled says that own has a step's error in place of what the handler returned.
+	overruled bool
 	// stops is what keeps the handler's run from going on.
 	stops stops
 	undos undos
@@ -76,6 +78,9 @@ func (c *call) Run(a *engine.Attempt) (engine.Return, engine.Answer) {
 	answer.Status = st
 	if c.Step == "" {
 		ret, answer = c.undo(a, ret, answer)
+	}
+	if ret == engine.Overruled {
+		c.overruled, answer.Header, answer.Trailer = true, nil, nil
 	}
 	// Only a stream keeps its body beside an error, and only if that error is its answer.
 	if answer.Status != nil && (!answer.Stream || ret != engine.DefiniteError) {
@@ -164,7 +169,7 @@ var endings = [...]engine.Event{
 // as the handler's error value. Otherwise an outer interceptor that acted on that value
 // would make the first answer differ from its replays.
 func (c *call) replyOwn(res engine.Result) Reply {
-	r, e := Reply{Answer: c.own, Own: true, Final: res.Ending == engine.Answered || res.Ending == engine.Completed, errorIDs: c.own.Trailer[errorIDsTrailer]}, endings[res.Ending]
+	r, e := Reply{Answer: c.own, Own: !c.overruled, Final: res.Ending == engine.Answered || res.Ending == engine.Completed, errorIDs: c.own.Trailer[errorIDsTrailer]}, endings[res.Ending]
 	if res.Ending.Unknown() {
 		r.Answer = Answer{Status: unknownStatus(res.Cause, c.own.Status)}
 		e.Reason, e.Cause, e.NeedsOperator = engine.OutcomeUnknown, res.Cause, res.NeedsOperator

@@ -40,7 +40,7 @@ func (c *call) classify(err error, rerun bool) (engine.Return, *status.Status) {
 func (e *ResultError) callsReturn() engine.Return {
 	switch {
 	case e.didNothing:
-		return engine.Interrupted
+		return engine.Overruled
 	case e.needsOperator:
 		return engine.NeedsOperator
 	default: // A retry can settle the step. Its code stays, so that clients make one.

@@ -108,7 +108,7 @@ func (s *step) run(ctx context.Context, a *engine.Attempt, p *policy.Policy) (Re
 	case reply.Status == nil:
 		stops.answered(name)
 		return reply, nil
-	case reply.Own && res.Ending == engine.DidNothing:
+	case res.Reply == engine.ReplyOwn && res.Ending == engine.DidNothing:
 		failed.didNothing = true
 		// What the handler has called off, it does not branch on.
 		if s.cancelled == nil || s.rerun {

@@ -109,9 +109,9 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 	recorded, err := a.Undoing()
 	switch {
 	case err != nil:
-		return c.notUndone(engine.Interrupted, err)
+		return c.notUndone(engine.Overruled, err)
 	case recorded != nil && c.stops.overruling() != nil:
-		return c.notUndone(engine.Interrupted, nil)
+		return c.notUndone(engine.Overruled, nil)
 	case recorded != nil:
 		answer, err = DecodeAnswer(recorded)
 		if err != nil {
@@ -131,13 +131,13 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 			answer = Answer{Status: status.New(answer.Status.Code(), strings.ToValidUTF8(text[:min(len(text), 1<<10)], "?"))}
 		}
 		if err := a.BeginUndo(c.encoder(answer)); err != nil {
-			return c.notUndone(engine.Interrupted, errors.New("its error could not be recorded"))
+			return c.notUndone(engine.Overruled, errors.New("its error could not be recorded"))
 		}
 	}
 	for _, u := range list {
 		s := &step{Function: undoFunction(u.Run), outer: c, name: engine.StepName{Name: u.step.Name, Undo: true}}
 		if _, err := s.run(a, a, u.policy); err != nil {
-			return c.notUndone(engine.Interrupted, fmt.Errorf("the undo of step %q: %w", u.step.Name, err))
+			return c.notUndone(engine.Overruled, fmt.Errorf("the undo of step %q: %w", u.step.Name, err))
 		}
 	}
 	return engine.DefiniteError, answer
@@ -150,7 +150,7 @@ func checkAllKnown(a *engine.Attempt, known []*Undo) (engine.Return, error) {
 	case errors.Is(err, engine.ErrNotSure):
 		return engine.NeedsOperator, errors.New("its steps have expired")
 	case err != nil:
-		return engine.Interrupted, errors.New("its earlier steps could not be read")
+		return engine.Overruled, errors.New("its earlier steps could not be read")
 	}
 	paths := map[string]bool{}
 	for _, u := range known {

@@ -159,6 +159,9 @@ const (
 	// Interrupted is the error of a step that did nothing. The handler may have
 	// done something before it.
 	Interrupted
+	// Overruled is an answer that cannot stand, because a step has none. The handler went
+	// on without that step, and may have done something.
+	Overruled
 	// MarkedNotExecuted is the handler's word that nothing happened.
 	MarkedNotExecuted
 	// MarkedUnknown is the handler's word that something may have.
@@ -227,12 +230,12 @@ type runFacts struct {
 	cancelled  bool // its context had ended
 	repeatable bool // all that it has done outside its steps is safe to do again
 	completed  bool // it has called Complete
-	hasSteps   bool // it found the key free, and has a step that is finished or still running
+	hasSteps   bool // it found the key free, and has a step that is finished, still running or passed over
 }
 
 // endingFor says what a return means.
 func endingFor(ret Return, run runFacts) Ending {
-	didNothing := DidNothing
+	didNothing, interrupted := DidNothing, ret == Interrupted || ret == Overruled
 	if run.hasSteps {
 		didNothing = Unfinished
 	}
@@ -241,7 +244,7 @@ func endingFor(ret Return, run runFacts) Ending {
 		return Completed
 	case ret == Response:
 		return Answered
-	case ret == MarkedNotExecuted, ret == Interrupted && run.repeatable:
+	case ret == MarkedNotExecuted, interrupted && run.repeatable:
 		return didNothing
 	case ret == MarkedUnknown, ret == DownstreamDoubt, ret == NeedsOperator:
 		return InDoubt
@@ -249,7 +252,7 @@ func endingFor(ret Return, run runFacts) Ending {
 		return Cancelled
 	case ret == RetryableError:
 		return didNothing
-	case ret == Breakage, ret == Interrupted:
+	case ret == Breakage, interrupted:
 		return Broke
 	default:
 		return Answered

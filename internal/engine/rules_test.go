@@ -93,6 +93,7 @@ func TestApplyDownstreamDoubt(t *testing.T) {
 		DownstreamDoubt   same    same            same            NeedsOperator
 		NeedsOperator             same    same            same            same
 		Interrupted       same    same            same            NeedsOperator
+		Overruled         same    same            same            NeedsOperator
 		MarkedNotExecuted same    same            DownstreamDoubt same
 		MarkedUnknown     same    same            same            NeedsOperator`,
 		int(MarkedUnknown)+1, int(refusedCall)+1, func(ret, doubt int) string {
@@ -121,6 +122,7 @@ func TestEndingFor(t *testing.T) {
 		DownstreamDoubt   InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt
 		NeedsOperator     InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt
 		Interrupted       Broke      Cancelled  DidNothing DidNothing Broke      Broke      Unfinished
+		Overruled         Broke      Cancelled  DidNothing DidNothing Broke      Broke      Unfinished
 		MarkedNotExecuted DidNothing DidNothing DidNothing DidNothing DidNothing Unfinished Unfinished
 		MarkedUnknown     InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt    InDoubt`,
 		int(MarkedUnknown)+1, len(facts), func(ret, column int) string { return names[endingFor(Return(ret), facts[column])] })

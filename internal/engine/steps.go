@@ -190,15 +190,16 @@ func (s *steps) endWithoutAnswer(a *Attempt, path string) {
 }
 
 // hasSteps reports whether a call that has returned ret has a step that is finished or still
-// running. If it has none and its key may be freed, it can begin none from now on.
+// running, or that it has gone on without. If it has none and its key may be freed, it can
+// begin none from now on.
 func (a *Attempt) hasSteps(ret Return) bool {
-	if ret != MarkedNotExecuted && ret != RetryableError && ret != Interrupted {
+	if ret != MarkedNotExecuted && ret != RetryableError && ret != Interrupted && ret != Overruled {
 		return false
 	}
 	s := a.stepsOfCall()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closed = s.active == 0
+	s.closed = s.active == 0 && ret != Overruled
 	return !s.closed
 }
 
