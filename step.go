@@ -85,10 +85,10 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 // A step that has no answer stops the run: later steps, Complete and keyed downstream calls
 // fail with its error, since a rerun could otherwise take another branch and do both. After
 // [NotExecuted], a retryable code or [ReasonStoreUnavailable], the handler may try the same
-// step again, and goes on once that has an answer. To fall back on another step, return a
-// definite error. A step whose outcome is unknown gives its call [ReasonOutcomeUnknown],
-// whatever the handler returns, until it is settled: by an operator, or by [WithRerun] or
-// [WithReconcile] among opts.
+// step again, and goes on once that, and then each step that was refused meanwhile, has an
+// answer. To fall back on another step, return a definite error. A step whose outcome is
+// unknown gives its call [ReasonOutcomeUnknown], whatever the handler returns, until it is
+// settled: by an operator, or by [WithRerun] or [WithReconcile] among opts.
 //
 // Steps may run concurrently, and nest 8 deep. A call may have 10,000, each with a
 // name of its own of up to 255 bytes. They are kept for the call's TTL, counted

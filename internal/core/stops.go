@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 
@@ -12,18 +13,22 @@ import (
 // A handler may branch on a step's error only if a rerun would get the same error. Otherwise
 // the rerun could take the other branch, and the call would do both. So while a step has no
 // answer, the handler can have no further effect through the guard, except to try it again.
+// A step that is refused for that reason has no answer either.
 type stops struct {
 	mu         sync.Mutex
-	doubt      *ResultError // of the first step whose outcome is unknown
-	unanswered []unansweredStep
-	// binding says that the handler's own answer cannot stand while a step is unanswered:
-	// something has been refused because of one, or an earlier run may have taken one.
-	binding bool
+	doubt      *ResultError     // of the first step whose outcome is unknown
+	unanswered []unansweredStep // in the order in which they first failed
+	refusal    *ResultError     // that Complete or a downstream call has got
 }
 
 type unansweredStep struct {
 	name string
 	err  *ResultError
+	// refused says that it has not been tried. It may be the fallback of any step before it.
+	refused bool
+	// needed says that the handler's own answer cannot stand without this step's: the step
+	// was refused, or an earlier run may have taken it.
+	needed bool
 }
 
 // check returns the error for the named step, or for any other effect if step is "", unless
@@ -31,15 +36,17 @@ type unansweredStep struct {
 func (s *stops) check(step string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	switch {
+	switch i := slices.IndexFunc(s.unanswered, named(step)); {
 	case s.doubt != nil:
 		return s.doubt
-	case len(s.unanswered) == 0 || slices.ContainsFunc(s.unanswered, named(step)):
+	case len(s.unanswered) == 0, i == 0, i > 0 && !s.unanswered[i].refused:
 		return nil
-	default:
-		s.binding = true
-		return s.unanswered[0].err
+	case step == "":
+		s.refusal = s.unanswered[0].err
+	case i < 0:
+		s.unanswered = append(s.unanswered, unansweredStep{name: step, err: s.unanswered[0].err, refused: true, needed: true})
 	}
+	return s.unanswered[0].err
 }
 
 func named(name string) func(unansweredStep) bool {
@@ -61,23 +68,25 @@ func (s *stops) addDoubt(doubt *ResultError) error {
 func (s *stops) addUnanswered(name string, err *ResultError, mayHaveRun bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.unanswered = append(slices.DeleteFunc(s.unanswered, named(name)), unansweredStep{name, err})
-	s.binding = s.binding || mayHaveRun
+	if i := slices.IndexFunc(s.unanswered, named(name)); i >= 0 {
+		s.unanswered[i] = unansweredStep{name: name, err: err, needed: mayHaveRun || s.unanswered[i].needed}
+	} else {
+		s.unanswered = append(s.unanswered, unansweredStep{name: name, err: err, needed: mayHaveRun})
+	}
 }
 
 func (s *stops) answered(name string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.unanswered = slices.DeleteFunc(s.unanswered, named(name))
-	s.binding = s.binding && len(s.unanswered) > 0
 }
 
 // overruling returns the error that takes the place of the handler's own answer, or nil.
 func (s *stops) overruling() *ResultError {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.doubt == nil && s.binding {
+	if s.doubt == nil && slices.ContainsFunc(s.unanswered, func(step unansweredStep) bool { return step.needed }) {
 		return s.unanswered[0].err
 	}
-	return s.doubt
+	return cmp.Or(s.doubt, s.refusal)
 }

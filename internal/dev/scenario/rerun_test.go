@@ -5,6 +5,8 @@ import (
 	"net/http/httptest"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/idemhttp"
 	"github.com/idempotency/idempotency/internal/dev/rig"
@@ -29,5 +31,34 @@ func TestOverruledHandlerSendsNothingOfItsOwnAndStaysListed(t *testing.T) {
 		rig.WantEqual(t, "the response", []any{w.Code, w.Header().Get("Location")}, []any{http.StatusServiceUnavailable, ""})
 		e.Want(t, "charge")
 		wantListed(t, a, "k  unfinished")
+	})
+}
+
+func TestRefusedStepStopsItsRunUntilItHasAnAnswer(t *testing.T) {
+	// As when another branch asks for "ship" between two tries of "charge".
+	refuseShip := func(r *rig.Service, e *rig.Effects) rig.HeldCall {
+		call := r.Replica(idempotency.WithRerun()).Begin("k")
+		_, _ = e.Step(call.Ctx, "charge", rig.ErrNotTried)
+		for range 2 {
+			_, _ = e.Step(call.Ctx, "ship", nil)
+			_, _ = e.Step(call.Ctx, "charge", rig.ErrNotTried)
+		}
+		rig.Must(e.Step(call.Ctx, "charge", nil))
+		return call
+	}
+	tries := []string{"charge", "charge", "charge", "charge"}
+	rig.SimulateCase(t, "so there is no fallback, and no success without it", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		call := refuseShip(r, &e)
+		_, _ = e.Step(call.Ctx, "ship by air", nil)
+		call.Finish(nil).WantCode(codes.Unavailable)
+		e.Want(t, tries...)
+	})
+	rig.SimulateCase(t, "and may be tried again", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		call := refuseShip(r, &e)
+		rig.Must(e.Step(call.Ctx, "ship", nil))
+		call.Finish(nil).WantFresh(1)
+		e.Want(t, append(tries, "ship")...)
 	})
 }
