@@ -22,6 +22,10 @@ var (
 // stepIndex is a journal of the paths of a call's steps, for operators. A step's path
 // is there before the step runs. The index also records when the call first began, so
 // that this is known after a release. An entry is: began(Unix ms) path...
+//
+// After a release, the index and the steps expire before the claim says that they do. So a
+// note of the true beginning outlasts them. It is a journal of one such entry, whose name is
+// the call's ID and then the beginning that the claim has, as a varint of Unix ms.
 type stepIndex struct {
 	call *Attempt
 
@@ -31,6 +35,9 @@ type stepIndex struct {
 	listed  map[string]bool
 	began   time.Time
 	earlier bool // another attempt may have run steps
+
+	claimed time.Time // when the call began, by its claim
+	note    journal
 }
 
 func newStepIndex(call *Attempt) *stepIndex {
@@ -42,6 +49,8 @@ func newStepIndex(call *Attempt) *stepIndex {
 	if l.series.known() {
 		x.began = l.series.since
 	}
+	x.claimed, x.note = x.began, x.journal
+	x.note.name = binary.AppendUvarint(l.id[:len(l.id):len(l.id)], uint64(x.claimed.UnixMilli()))
 	return x
 }
 
@@ -65,7 +74,7 @@ func readIndexEntry(entry []byte) (began time.Time, paths []string, _ error) {
 // returns waits for that.
 func (x *stepIndex) list(ctx context.Context, paths []string) func() history {
 	if x.mu.TryLock() {
-		listed, h := len(x.missing(paths)) == 0, x.history(nil)
+		listed, h := len(x.missing(paths)) == 0 && !x.needsNote(), x.history(nil)
 		x.mu.Unlock()
 		if listed {
 			return func() history { return h }
@@ -88,17 +97,18 @@ func (x *stepIndex) add(ctx context.Context, wanted []string) error {
 		if err := x.journal.read(ctx, x.load); err != nil {
 			return err
 		}
+		if x.journal.length == 0 {
+			if err := x.note.read(ctx, x.loadNote); err != nil {
+				return err
+			}
+		}
 		x.loaded = true
 	}
 	for paths := x.missing(wanted); len(paths) > 0; paths = x.missing(wanted) {
 		if x.journal.length == 0 {
 			paths = x.call.engine.stepPredictor.predict(x.call.Method, paths)
 		}
-		entry := binary.AppendUvarint(nil, uint64(x.began.UnixMilli()))
-		for _, path := range paths {
-			entry = envelope.AppendText(entry, path)
-		}
-		written, _, err := x.journal.append(ctx, entry, time.Until(x.expires()), x.load)
+		written, _, err := x.journal.append(ctx, x.entry(paths...), time.Until(x.expires()), x.load)
 		if err != nil {
 			return err
 		}
@@ -106,7 +116,23 @@ func (x *stepIndex) add(ctx context.Context, wanted []string) error {
 			x.listed[paths[i]] = true
 		}
 	}
-	return nil
+	if !x.needsNote() {
+		return nil
+	}
+	_, _, err := x.note.append(ctx, x.entry(wanted[0]), time.Until(x.claimed.Add(x.call.lease.policy.TTL)), x.loadNote)
+	return err
+}
+
+func (x *stepIndex) needsNote() bool {
+	return x.note.length == 0 && x.began.UnixMilli() < x.claimed.UnixMilli()
+}
+
+func (x *stepIndex) entry(paths ...string) []byte {
+	entry := binary.AppendUvarint(nil, uint64(x.began.UnixMilli()))
+	for _, path := range paths {
+		entry = envelope.AppendText(entry, path)
+	}
+	return entry
 }
 
 // missing needs x.mu.
@@ -120,14 +146,26 @@ func (x *stepIndex) load(_ store.ID, entry []byte) error {
 	if err != nil {
 		return err
 	}
-	x.earlier = true
-	if began.Before(x.began) {
-		x.began = began
-	}
+	x.addEarlier(began)
 	for _, path := range paths {
 		x.listed[path] = true
 	}
 	return nil
+}
+
+func (x *stepIndex) loadNote(_ store.ID, entry []byte) error {
+	began, _, err := readIndexEntry(entry)
+	if err == nil {
+		x.addEarlier(began)
+	}
+	return err
+}
+
+func (x *stepIndex) addEarlier(began time.Time) {
+	x.earlier = true
+	if began.Before(x.began) {
+		x.began = began
+	}
 }
 
 func (x *stepIndex) beganAt() time.Time {

@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/codes"
 
@@ -60,5 +61,26 @@ func TestRefusedStepStopsItsRunUntilItHasAnAnswer(t *testing.T) {
 		rig.Must(e.Step(call.Ctx, "ship", nil))
 		call.Finish(nil).WantFresh(1)
 		e.Want(t, append(tries, "ship")...)
+	})
+}
+
+func TestStepsExpireFromTheFirstAttemptEvenIfItWasReleased(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		call := a.Begin("k")
+		_, err := e.Step(call.Ctx, "charge", rig.ErrNotTried)
+		call.Finish(err)
+		a.Inspect("k", idempotency.StateAbsent)
+
+		time.Sleep(rig.DefaultTTL * 2 / 3)
+		call = a.Begin("k")
+		rig.Must(e.Step(call.Ctx, "charge", nil))
+		call.Finish(rig.ErrStoreCut)
+
+		time.Sleep(rig.DefaultTTL * 2 / 3)
+		r.Script(e.Steps("charge"))
+		a.Charge("k").WantRefusal(idempotency.ReasonOutcomeUnknown)
+		e.Want(t, "charge", "charge")
 	})
 }
