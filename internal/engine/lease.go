@@ -43,6 +43,7 @@ type lease struct {
 	// vouchedSince is how far back the store vouched when it granted the claim.
 	vouchedSince time.Time
 	expires      time.Time // of a step's answer
+	firstSent    time.Time // of a rerun's request, if that is dated
 	replicated   bool      // the store's writes are to be waited for
 	takeover     bool      // it goes on from an earlier attempt, which may have run steps
 	unused       bool      // the handler is not going to run
@@ -81,7 +82,7 @@ func (c *call) newLease() *lease {
 	case unfinished: // As after a release, no earlier attempt is in doubt. Only its steps go on.
 		l.series, l.claim.number = series{l.owner, seen.claim.series.since}, 1
 	default:
-		l.series = seen.claim.series
+		l.series, l.firstSent = seen.claim.series, c.FirstSent
 		// Under Reconcile, somebody has found out that the forgotten attempt did nothing.
 		l.claim.forgotten = seen.claim.forgotten && c.Policy.Recovery == Rerun
 	}

@@ -48,6 +48,8 @@ func newStepIndex(call *Attempt) *stepIndex {
 	}
 	if l.series.known() {
 		x.began = l.series.since
+	} else if !l.firstSent.IsZero() && time.Since(l.firstSent) > l.policy.TTL {
+		x.began = l.firstSent // The call was forgotten when it expired, and so were its steps.
 	}
 	x.claimed, x.note = x.began, x.journal
 	x.note.name = binary.AppendUvarint(l.id[:len(l.id):len(l.id)], uint64(x.claimed.UnixMilli()))

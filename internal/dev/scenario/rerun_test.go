@@ -1,6 +1,7 @@
 package scenario_test
 
 import (
+	"context"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -11,6 +12,7 @@ import (
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/idemhttp"
 	"github.com/idempotency/idempotency/internal/dev/rig"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
 // These are the shortest forms of faults that internal/dev/simulation can find, but only rarely.
@@ -82,5 +84,28 @@ func TestStepsExpireFromTheFirstAttemptEvenIfItWasReleased(t *testing.T) {
 		r.Script(e.Steps("charge"))
 		a.Charge("k").WantRefusal(idempotency.ReasonOutcomeUnknown)
 		e.Want(t, "charge", "charge")
+	})
+}
+
+func TestForgottenCallThatIsOlderThanItsTTLRunsNoStep(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		checkout := func(primary error) rig.Action {
+			return func(ctx context.Context, _ *testpb.Response) error {
+				_, err := e.Step(ctx, "primary", primary, idempotency.WithRerun())
+				if err != nil {
+					_, err = e.Step(ctx, "backup", nil)
+				}
+				return err
+			}
+		}
+		r.Script(checkout(rig.ErrDeclined), checkout(nil), checkout(nil))
+		a.Charge("k").WantFresh(1)
+		time.Sleep(rig.DefaultTTL + time.Hour)
+		for range 2 {
+			a.ChargeIn(aged(t.Context(), "90000000")).WantRefusal(idempotency.ReasonOutcomeUnknown)
+		}
+		e.Want(t, "primary", "backup")
 	})
 }
