@@ -72,11 +72,12 @@ func readIndexEntry(entry []byte) (began time.Time, paths []string, _ error) {
 	return began, paths, nil
 }
 
-// list starts to add the paths of a step and of its undo, while the step is being claimed. The function that it
-// returns waits for that.
-func (x *stepIndex) list(ctx context.Context, paths []string) func() history {
+// list starts to add the paths of a step and of its undo, while the step is being claimed.
+// The function that it returns waits for that. again says that this very attempt has taken
+// the step before.
+func (x *stepIndex) list(ctx context.Context, paths []string, again bool) func() history {
 	if x.mu.TryLock() {
-		listed, h := len(x.missing(paths)) == 0 && !x.needsNote(), x.history(nil)
+		listed, h := len(x.missing(paths)) == 0 && !x.needsNote(), x.history(again, nil)
 		x.mu.Unlock()
 		if listed {
 			return func() history { return h }
@@ -88,7 +89,7 @@ func (x *stepIndex) list(ctx context.Context, paths []string) func() history {
 		defer ad.leave()
 		x.mu.Lock()
 		defer x.mu.Unlock()
-		done <- x.history(x.add(ctx, paths))
+		done <- x.history(again, x.add(ctx, paths))
 	}()
 	return sync.OnceValue(func() history { return <-done })
 }
@@ -179,10 +180,10 @@ func (x *stepIndex) beganAt() time.Time {
 func (x *stepIndex) expires() time.Time { return x.began.Add(x.call.lease.policy.TTL) }
 
 // history needs x.mu.
-func (x *stepIndex) history(err error) history {
-	h := history{first: !x.earlier, expires: x.expires(), err: err}
+func (x *stepIndex) history(again bool, err error) history {
+	h := history{first: !x.earlier && !again, expires: x.expires(), err: err}
 	switch {
-	case !x.earlier || err != nil:
+	case h.first || err != nil:
 	case time.Until(h.expires) <= 0:
 		h.err = errStepsExpired
 	case x.call.Number > 1 && !x.call.lease.series.known():

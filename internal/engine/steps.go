@@ -32,8 +32,9 @@ type steps struct {
 	mu    sync.Mutex
 	known map[string]bool // the paths so far
 	order []string
-	// active counts the steps that are under way, or have a record that says that they ran.
-	active int
+	// active has the steps that are under way, or have a record that says that they ran. A
+	// step counts once for each try of the steps around it.
+	active map[string]int
 	// closed says that the call has ended as having done nothing, so no step may begin.
 	closed bool
 	// blocking is the first step that has been found to need an operator.
@@ -90,7 +91,8 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 	}
 	s, paths := a.stepsOfCall(), name.Paths(a.Step)
 	path := paths[0]
-	if err := s.begin(a, paths); err != nil {
+	again, err := s.begin(a, paths)
+	if err != nil {
 		return Result{}, err
 	}
 	req.Identity = a.Identity
@@ -100,7 +102,7 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 	defer cancel()
 	c := newCall(ctx, a.engine, req, stepID(s.call.ID, path))
 	defer c.waiter.end()
-	listed := s.index.list(ctx, paths)
+	listed := s.index.list(ctx, paths, again)
 	c.steps, c.stepHistory = s, func() history {
 		h := listed()
 		h.unreadable = name.Correction > 0
@@ -146,25 +148,26 @@ func (a *Attempt) stepContext(given context.Context, grace time.Duration) (conte
 
 func (a *Attempt) stepsOfCall() *steps {
 	if a.steps.Load() == nil {
-		a.steps.CompareAndSwap(nil, &steps{call: a, index: newStepIndex(a), known: map[string]bool{}})
+		a.steps.CompareAndSwap(nil, &steps{call: a, index: newStepIndex(a), known: map[string]bool{}, active: map[string]int{}})
 	}
 	return a.steps.Load()
 }
 
-// begin counts a step of the attempt a, which is the call's or an outer step's.
-func (s *steps) begin(a *Attempt, paths []string) error {
+// begin counts a step of the attempt a, which is the call's or an outer step's. again says
+// that an earlier try of that outer step has taken it.
+func (s *steps) begin(a *Attempt, paths []string) (again bool, _ error) {
 	path := paths[0]
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
 	case s.closed:
-		return errors.New("its handler has returned, and has said that nothing happened")
+		return false, errors.New("its handler has returned, and has said that nothing happened")
 	case strings.Count(path, "/") >= MaxStepDepth:
-		return fmt.Errorf("steps are nested more than %d deep", MaxStepDepth)
+		return false, fmt.Errorf("steps are nested more than %d deep", MaxStepDepth)
 	case a.usedPaths[path]:
-		return errors.New("its name has been used already in this run; in a loop, add the item's id to it")
+		return false, errors.New("its name has been used already in this run; in a loop, add the item's id to it")
 	case !s.known[path] && len(s.known) >= MaxSteps:
-		return fmt.Errorf("the call has more than %d steps", MaxSteps)
+		return false, fmt.Errorf("the call has more than %d steps", MaxSteps)
 	}
 	if len(s.known) == 0 {
 		s.call.lease.noteSteps()
@@ -178,15 +181,18 @@ func (s *steps) begin(a *Attempt, paths []string) error {
 		a.usedPaths = map[string]bool{}
 	}
 	a.usedPaths[path] = true
-	s.active++
-	return nil
+	s.active[path]++
+	return s.active[path] > 1, nil
 }
 
 func (s *steps) endWithoutAnswer(a *Attempt, path string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(a.usedPaths, path)
-	s.active--
+	s.active[path]--
+	if s.active[path] == 0 {
+		delete(s.active, path)
+	}
 }
 
 // hasSteps reports whether a call that has returned ret has a step that is finished or still
@@ -199,7 +205,7 @@ func (a *Attempt) hasSteps(ret Return) bool {
 	s := a.stepsOfCall()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closed = s.active == 0 && ret != Overruled
+	s.closed = len(s.active) == 0 && ret != Overruled
 	return !s.closed
 }
 

@@ -109,3 +109,23 @@ func TestForgottenCallThatIsOlderThanItsTTLRunsNoStep(t *testing.T) {
 		e.Want(t, "primary", "backup")
 	})
 }
+
+func TestStepsInsideOneThatIsTriedAgainMayHaveBeenLost(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		st := useForgetfulStore(r)
+		call := r.Replica().Begin("k")
+		pay := func(ctx context.Context) (string, error) {
+			if _, err := e.Step(ctx, "charge", nil); err != nil {
+				return "", err
+			}
+			return "", rig.ErrNotTried
+		}
+		_, _ = idempotency.Step(call.Ctx, "pay", pay)
+		time.Sleep(time.Second)
+		st.forget()
+		_, err := idempotency.Step(call.Ctx, "pay", pay)
+		call.Finish(err).WantRefusal(idempotency.ReasonOutcomeUnknown)
+		e.Want(t, "charge")
+	})
+}
