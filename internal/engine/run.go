@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/idempotency/idempotency/store"
@@ -83,7 +84,9 @@ func (c *call) conclude(a *Attempt, ending Ending, answer Answer) Result {
 	found, err := w.found, w.err
 	outcome := l.outcome(w.next, found, err)
 	if err != nil && l.hasCompleted() {
-		if res, ok := c.agreedCommit(l); ok && ending == Completed && outcome == unsaved {
+		// Only a lock shows that the transaction is still open. Whatever else has failed
+		// this write may have failed the commit too.
+		if res, ok := c.agreedCommit(l); ok && ending == Completed && outcome == unsaved && errors.Is(err, store.ErrBusy) {
 			return res
 		}
 		outcome = unsure

@@ -84,9 +84,9 @@ func TestCommitInDoubt(t *testing.T) {
 		a.AwaitSaves()
 		return first, a.Charge("k")
 	}
-	rig.SimulateCase(t, "the response is true either way", func(_ *testing.T, r *rig.Service) {
+	rig.SimulateCase(t, "the same response after a commit", func(_ *testing.T, r *rig.Service) {
 		first, retry := end(r, "run 1", true, nil)
-		first.WantFresh(1)
+		first.WantRefusal(idempotency.ReasonOutcomeUnknown)
 		retry.WantReplay(1)
 	})
 	for name, err := range map[string]error{"another response": nil, "an error": rig.ErrDeclined, "NotExecuted": rig.ErrNotTried} {

@@ -129,3 +129,14 @@ func TestStepsInsideOneThatIsTriedAgainMayHaveBeenLost(t *testing.T) {
 		e.Want(t, "charge")
 	})
 }
+
+func TestSuccessAfterCompleteIsNotSentUnchecked(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		a := r.Replica()
+		r.Script(func(ctx context.Context, resp *testpb.Response) error {
+			defer a.Store.Cut() // The database goes down, and the handler ignores its commit's error.
+			return idempotency.Complete(ctx, &rig.FakeTx{Store: r.Store}, resp)
+		})
+		a.Charge("k").WantRefusal(idempotency.ReasonOutcomeUnknown)
+	})
+}
