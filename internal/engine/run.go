@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/idempotency/idempotency/store"
@@ -10,6 +11,8 @@ import (
 
 // maxFailure bounds the error that a claim keeps, since listing reads all claims.
 const maxFailure = 32 << 10
+
+var errEarlierStepUnsaved = errors.New("the store has not taken the answer of an earlier step")
 
 // run runs the handler under the call's claim, and saves how it ended.
 func (c *call) run() Result {
@@ -32,9 +35,14 @@ func (c *call) run() Result {
 		}
 		c.engine.resumer.remember(l)
 	}()
-	// A crash inside a step must leave no doubt about the steps before it.
-	for _, earlier := range c.steps.openSaves() {
-		<-earlier.tried
+	if !c.awaitEarlierSteps() {
+		concluded = true
+		a.end()
+		if !l.unclaimed {
+			c.lease = l
+			c.releaseUnused(errEarlierStepUnsaved)
+		}
+		return refused(StoreUnavailable, errEarlierStepUnsaved)
 	}
 	ret, answer := c.Work.Run(a)
 	cancelled := a.end()
@@ -139,6 +147,22 @@ func (c *call) awaitSaves(saves []*save) {
 	for _, w := range saves {
 		w.await(ctx)
 	}
+}
+
+// awaitEarlierSteps reports whether the store has the answers of the steps before this one.
+// Without them, a crash would leave those in doubt, and a rerun could take another branch.
+// A large answer gets only its first try, since the store may never take it.
+func (c *call) awaitEarlierSteps() bool {
+	saves := c.steps.openSaves()
+	for _, w := range saves {
+		<-w.tried
+	}
+	needless := func(w *save) bool { return w.isOver() || w.next.State != store.Done || w.isLarge() }
+	saves = slices.DeleteFunc(saves, needless)
+	if len(saves) > 0 {
+		c.awaitSaves(saves)
+	}
+	return len(slices.DeleteFunc(saves, needless)) == 0
 }
 
 // concludePanic runs while a panic or a Goexit is on its way out of the handler.

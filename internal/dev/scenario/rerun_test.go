@@ -1,7 +1,9 @@
 package scenario_test
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -13,6 +15,7 @@ import (
 	"github.com/idempotency/idempotency/idemhttp"
 	"github.com/idempotency/idempotency/internal/dev/rig"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
+	"github.com/idempotency/idempotency/store"
 )
 
 // These are the shortest forms of faults that internal/dev/simulation can find, but only rarely.
@@ -138,5 +141,31 @@ func TestSuccessAfterCompleteIsNotSentUnchecked(t *testing.T) {
 			return idempotency.Complete(ctx, &rig.FakeTx{Store: r.Store}, resp)
 		})
 		a.Charge("k").WantRefusal(idempotency.ReasonOutcomeUnknown)
+	})
+}
+
+func TestNoStepBeginsBeforeTheEarlierOnesAreSaved(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		call := a.Begin("k")
+		_, _ = idempotency.Step(call.Ctx, "primary", func(context.Context) (string, error) {
+			a.Store.Inject(func(ctx context.Context, next store.Record, send rig.Send) (store.Record, error) {
+				if bytes.Contains(next.Data, []byte("no funds")) {
+					return rig.DropRequest(ctx, next, send)
+				}
+				return send(ctx)
+			})
+			return "", idempotency.Permanent(errors.New("no funds"))
+		}, idempotency.WithRerun())
+
+		// After a crash now, a rerun would try the primary again.
+		_, err := e.Step(call.Ctx, "backup", nil)
+		rig.WantEqual(t, "the reason", idempotency.Reason(err), idempotency.ReasonStoreUnavailable)
+		e.Want(t)
+
+		time.AfterFunc(time.Second, a.Store.Restore)
+		rig.Must(e.Step(call.Ctx, "backup", nil))
+		call.Finish(nil).WantFresh(1)
 	})
 }
