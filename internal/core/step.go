@@ -29,7 +29,9 @@ type step struct {
 	// cancelled is set if the handler had cancelled the step's context before the step began,
 	// or the call is being undone. The step then gives an earlier run's result if there is one, and does not run.
 	cancelled error
-	rerun     bool // an earlier attempt at the step is in doubt
+	// needed says that the handler's answer cannot stand without this step's. An earlier
+	// attempt at the step is in doubt, or the step lacks one of its own that it needs.
+	needed bool
 }
 
 func (s *step) Fingerprint() (fingerprint.Sum, error) { return s.outer.sum, nil }
@@ -39,7 +41,7 @@ func (s *step) Request(ctx context.Context, use func(context.Context, any)) erro
 }
 
 func (s *step) Run(ctx context.Context) (Answer, error) {
-	s.rerun = engine.AttemptFrom(ctx).Number > 1
+	s.needed = engine.AttemptFrom(ctx).Number > 1
 	if s.cancelled != nil {
 		return FailedAnswer(s.cancelled), NotExecuted(s.cancelled)
 	}
@@ -111,8 +113,8 @@ func (s *step) run(ctx context.Context, a *engine.Attempt, p *policy.Policy) (Re
 	case res.Reply == engine.ReplyOwn && res.Ending == engine.DidNothing:
 		failed.didNothing = true
 		// What the handler has called off, it does not branch on.
-		if s.cancelled == nil || s.rerun {
-			stops.addUnanswered(name, failed, s.rerun)
+		if s.cancelled == nil || s.needed {
+			stops.addUnanswered(name, failed, s.needed)
 		}
 	case reason == engine.StoreUnavailable:
 		failed.didNothing = true
@@ -138,6 +140,7 @@ func (s *step) do(ctx context.Context, a *engine.Attempt, p *policy.Policy) (eng
 		if err != nil {
 			return res, Reply{}, err
 		}
+		s.needed = s.needed || c.stops.overruling() != nil
 		reply := c.reply(res)
 		if unreadable := res.Answer != nil || errors.Is(res.Err, engine.ErrNotKept); !unreadable || wire.ReasonOf(reply.Status) != engine.ResultLost {
 			return res, reply, nil

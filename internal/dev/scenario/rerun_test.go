@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -167,5 +168,22 @@ func TestNoStepBeginsBeforeTheEarlierOnesAreSaved(t *testing.T) {
 		time.AfterFunc(time.Second, a.Store.Restore)
 		rig.Must(e.Step(call.Ctx, "backup", nil))
 		call.Finish(nil).WantFresh(1)
+	})
+}
+
+func TestStepThatCouldNotFinishOverrulesItsHandler(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		call := a.Begin("k")
+		_, _ = idempotency.Step(call.Ctx, "pay", func(ctx context.Context) (string, error) {
+			rig.Must(e.Step(ctx, "debit", nil))
+			synctest.Wait()
+			a.Store.Cut()
+			defer a.Store.Restore()
+			return e.Step(ctx, "credit", nil)
+		}, idempotency.WithRerun())
+		call.Finish(nil).WantCode(codes.Unavailable)
+		e.Want(t, "debit")
 	})
 }
