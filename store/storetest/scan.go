@@ -51,6 +51,30 @@ func testScan(t *testing.T, s store.Store) {
 	}
 }
 
+func testIndexedScan(t *testing.T, s store.Store) {
+	indexed := func(state store.State) store.Record {
+		r := record(state, newVersion(), "indexed")
+		r.Indexed = true
+		return r
+	}
+	cells := map[store.ID]*cell{}
+	for i := range 60 {
+		c, claim := newCell(t, s), indexed(store.Held)
+		c.put(none, claim)
+		c.put(claim.Version, indexed(writable[i%len(writable)]))
+		cells[c.id] = c
+	}
+	found, q := map[store.ID]bool{}, store.Query{Limit: 10, HeldOnly: true, Indexed: true}
+	for pages := 0; pages == 0 || q.Cursor != ""; pages++ {
+		q.Cursor = scanPage(t, s, q, cells, found)
+	}
+	for id, c := range cells {
+		if want := c.want.State == store.Held; found[id] != want {
+			t.Fatalf("Scan(%+v) lists %s: %t, want %t", q, show(c.want), found[id], want)
+		}
+	}
+}
+
 // scanPage checks the entries that are among cells, adds them to found, and
 // returns the next cursor.
 func scanPage(t *testing.T, s store.Store, q store.Query, cells map[store.ID]*cell, found map[store.ID]bool) string {

@@ -43,6 +43,7 @@ func Run(t *testing.T, newStore func(t *testing.T) store.Store) {
 		{"NoLostUpdate", testNoLostUpdate},
 		{"ConcurrentKeys", testConcurrentKeys},
 		{"Scan", testScan},
+		{"IndexedScan", testIndexedScan},
 		{"Model", testModel},
 	} {
 		t.Run(test.name, func(t *testing.T) { test.run(t, newStore(t)) })

@@ -17,6 +17,7 @@ type bench struct {
 	span      time.Duration
 	only      *regexp.Regexp
 	profiling bool
+	backlog   int // of abandoned orders
 
 	world
 	title, printedTitle string
@@ -54,6 +55,7 @@ func (b *bench) run() (err error) {
 		{"Targets", b.targets},
 		{"Ledger", b.ledgers},
 		{"Steps", b.steps},
+		{"Resuming", b.resuming},
 		{"Stores", b.stores},
 		{"Callers", b.callers},
 		{"Sizes", b.sizes},
@@ -92,11 +94,14 @@ func (b *bench) row(name, unit string, measure func(side) float64) {
 			}
 		}
 	}
+	b.print(name, unit, median(samples[baseline]), median(samples[library]))
+}
+
+func (b *bench) print(name, unit string, base, lib float64) {
 	if b.printedTitle != b.title {
 		b.printedTitle = b.title
 		fmt.Fprintf(b.out, "\n### %s\n\n| Measure | Unit | Baseline | Library | Ratio |\n|---|---|--:|--:|--:|\n", b.title)
 	}
-	base, lib := median(samples[baseline]), median(samples[library])
 	ratio := "–"
 	if base > 0 {
 		ratio = fmt.Sprintf("%.2f", lib/base)

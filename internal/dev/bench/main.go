@@ -25,6 +25,7 @@ func run() error {
 	b := &bench{out: os.Stdout}
 	flag.IntVar(&b.rounds, "rounds", 5, "rounds for each figure")
 	flag.DurationVar(&b.span, "time", 300*time.Millisecond, "length of a round")
+	flag.IntVar(&b.backlog, "backlog", 0, "also resume this many abandoned orders, among 100 times as many finished keys")
 	only := flag.String("only", "", "measure only the rows whose \"table/row\" matches this regular expression")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this file, and leave the baseline out")
 	flag.Parse()
