@@ -32,8 +32,8 @@ func UnaryClientInterceptor(opts ...Option) grpc.UnaryClientInterceptor {
 // Unavailable and ResourceExhausted, with a jittered backoff that doubles from
 // 100 ms to 6.4 s; opts change that. Whatever they say, it waits as long as the
 // server asks, and never retries a stored answer or a call that has no key. Once
-// a success has shown that a method is not guarded, it stops retrying that
-// method, and says so in [slog.Default].
+// a success has shown that a method is not guarded, or any reply that it is under
+// [WithObserveOnly], it stops retrying that method, and says so in [slog.Default].
 //
 // To give it this package's options, put a [UnaryClientInterceptor] with them
 // before it in the chain.

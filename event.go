@@ -88,6 +88,10 @@ type Event struct {
 	Duration time.Duration
 	// Size is the length of the stored answer, where there is one.
 	Size int
+	// Observed says that the call ran under [WithObserveOnly], and that the event is only
+	// what would have happened. It comes after the call, from another goroutine. Code is the
+	// handler's own wherever the handler would have run.
+	Observed bool
 }
 
 // Observer is told of each decision, with the call's context, which may have
@@ -110,7 +114,7 @@ func (ev *events) publish(ctx context.Context, from engine.Event) {
 	e := Event{
 		Decision: Decision(from.Decision), Final: from.Final, Scope: from.Scope, Method: from.Method, Key: from.Key, Step: from.Step,
 		Why: from.Why, Reason: RefusalReason(from.Reason), Code: codes.Code(from.Code), Err: from.Err,
-		Duration: from.Duration, Size: from.Size, Cause: Cause(from.Cause), NeedsOperator: from.NeedsOperator,
+		Duration: from.Duration, Size: from.Size, Cause: Cause(from.Cause), NeedsOperator: from.NeedsOperator, Observed: from.Observed,
 	}
 	if from.Panicked {
 		e.Code = codes.Unknown
@@ -152,7 +156,7 @@ func (ev *events) log(ctx context.Context, e Event) {
 	if ev.auditLog != nil {
 		ev.logTo(ctx, ev.auditLog, slog.LevelInfo, "idempotency decision", e)
 	}
-	if !worthLogging(e) {
+	if e.Observed || !worthLogging(e) {
 		return
 	}
 	level, message := slog.LevelError, "idempotency: an outcome was not saved"
@@ -190,6 +194,9 @@ func (ev *events) logTo(ctx context.Context, logger *slog.Logger, level slog.Lev
 		slog.String("why", e.Why),
 		slog.Duration("duration", e.Duration),
 	)
+	if e.Observed {
+		attrs = append(attrs, slog.Bool("observed", true))
+	}
 	if e.Step != "" {
 		attrs = append(attrs, slog.String("step", ev.forLog(e.Step)))
 	}

@@ -153,6 +153,11 @@ type Stats struct {
 	// Both are from the last search of the store, so servers that share one give the same.
 	Unfinished       int
 	OldestUnfinished time.Duration
+
+	// These are totals since New, for [WithObserveOnly]. DroppedObservations counts calls that
+	// were not compared with earlier ones, or not noted for later ones. EvictedNotes counts keys
+	// that were forgotten before their TTL, to make room for newer ones.
+	DroppedObservations, EvictedNotes int64
 }
 
 // Stats returns the current counts.

@@ -18,7 +18,11 @@ func (g *Guard) UnaryServerInterceptor() grpc.UnaryServerInterceptor {
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 		p := g.core.Policies.For(info.FullMethod, req)
 		c := &unaryCall{grpcCall: newGRPCCall(ctx, p, info.FullMethod, info.Server, req), handler: handler}
-		reply, guarded := g.core.Serve(ctx, core.Call{Method: info.FullMethod, Policy: p, Transport: c}, wire.Metadata(ctx))
+		in := core.Call{Method: info.FullMethod, Policy: p, Transport: c}
+		if p.Observes() {
+			return g.core.ObserveUnary(ctx, in, req, handler)
+		}
+		reply, guarded := g.core.Serve(ctx, in, wire.Metadata(ctx))
 		if !guarded {
 			return handler(g.core.Unguarded(ctx), req)
 		}
@@ -72,6 +76,8 @@ type MethodPolicy struct {
 	Method string
 	// Guarded says that a keyed call runs once, and KeyRequired that any other is refused.
 	Guarded, KeyRequired bool
+	// Observed says that the method is under [WithObserveOnly], and so is not guarded.
+	Observed bool
 	// Summary is the whole policy, for people: the key, the TTL and whatever differs
 	// from the defaults. Its wording may change.
 	Summary string

@@ -19,8 +19,8 @@ import (
 
 // Option is a setting of a guard or of a client. A policy option applies to all
 // methods, or inside [ForMethod] to some; the others say that they are
-// guard-wide. A client heeds [Off], [WithKeyField], [WithKeyHeader] and
-// [WithIgnoredFields], and passes over the rest, so one list can serve both sides.
+// guard-wide. A client heeds [Off], [WithObserveOnly], [WithKeyField], [WithKeyHeader]
+// and [WithIgnoredFields], and passes over the rest, so one list can serve both sides.
 type Option struct {
 	policy policy.Option       // has the name and the error of either kind
 	guard  func(*config) error // nil for a policy option
@@ -91,6 +91,17 @@ func WithName(name string) Option {
 // it had none.
 func Off() Option {
 	return Option{policy: policy.Off()}
+}
+
+// WithObserveOnly runs every call as it would run with no guard, and reports what the guard
+// would have done, in events that are marked Observed. It prevents no duplicate, and never waits
+// for the store. The handler still sees the key in its headers, but to [Step], [Complete] and
+// [FromContext] the call has none. So a step that has [WithUndo] refuses to start, and [WithResume]
+// does nothing. [WithDefaults] takes one method out of a wider scope's observing.
+//
+// A client that has this option sends keys, and [RetryClientInterceptor] does not retry.
+func WithObserveOnly() Option {
+	return policyOption("WithObserveOnly", nil, func(p *policy.Policy) { p.ObserveOnly = true })
 }
 
 // WithDefaults drops the options that came before it or from a wider scope.

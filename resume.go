@@ -61,7 +61,7 @@ func (c *config) resumables(g *core.Guard) (map[string]engine.Resumable, error) 
 		p := c.policies.Resolve(name, nil)
 		var err error
 		switch {
-		case p.Resume == nil || p.Off:
+		case p.Resume == nil || p.Off || p.ObserveOnly:
 			continue
 		case p.Err != nil:
 			return nil, p.Err

@@ -64,7 +64,12 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 		return f.runKeyless(ctx)
 	}
 	f.request = core.Protobuf{Policy: p, Req: op.Request}
-	reply := g.core.Do(ctx, core.Call{Method: op.Name, Policy: p, Transport: f, ResultType: f.ResultType()}, op.Scope, op.Key, op.FirstSent)
+	in := core.Call{Method: op.Name, Policy: p, Transport: f, ResultType: f.ResultType()}
+	if p.ObserveOnly {
+		f.fn = core.ObserveFunc(g.core, in, op.Scope, op.Key, fn)
+		return f.runKeyless(ctx)
+	}
+	reply := g.core.Do(ctx, in, op.Scope, op.Key, op.FirstSent)
 	if reply.Status != nil {
 		var zero T
 		return zero, core.NewResultError(reply)
@@ -97,7 +102,7 @@ func Step[T any](ctx context.Context, name string, fn func(context.Context) (T, 
 	a, f := core.Attempt(ctx), &function[T]{fn: fn}
 	list, undo, err := stepOptions(f, opts)
 	if a == nil && undo != nil {
-		err = errors.New("WithUndo: the call has no key, so nothing could run the undo; give its method WithRequiredKey or WithResume")
+		err = errors.New("WithUndo: the call has no key, so nothing could run the undo; give its method WithRequiredKey or WithResume, and not WithObserveOnly")
 	}
 	if err := cmp.Or(err, checkResultType[T]()); err != nil {
 		return zero, core.Misuse("Step %q: %v", name, err)

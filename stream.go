@@ -34,6 +34,10 @@ import (
 func (g *Guard) StreamServerInterceptor() grpc.StreamServerInterceptor {
 	return func(srv any, ss grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 		p := g.core.Policies.ForStream(info.FullMethod, srv)
+		if p.Observes() {
+			s := &guardedStream{grpcCall: newGRPCCall(ss.Context(), p, info.FullMethod, srv, nil)}
+			return g.core.ObserveStream(core.Call{Method: info.FullMethod, Policy: p, Transport: s}, &s.Protobuf, srv, ss, info, handler)
+		}
 		if p.Named && !p.Off && info.IsServerStream && !info.IsClientStream {
 			return g.guardStream(p, srv, ss, info.FullMethod, handler)
 		}

@@ -109,6 +109,7 @@ func (out *outgoing) invoke(ctx context.Context, _ string, msg, _ any, _ *grpc.C
 		if opt, ok := opt.(grpc.TrailerCallOption); ok {
 			*opt.TrailerAddr = metadata.MD{
 				wire.FinalTrailer:    trailer.Values(wire.FinalTrailer),
+				wire.ObservedTrailer: trailer.Values(wire.ObservedTrailer),
 				wire.PushbackTrailer: trailer.Values(wire.PushbackTrailer),
 			}
 		}

@@ -61,7 +61,11 @@ func (s server) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 		c := &call{Protobuf: core.Protobuf{Policy: p, Req: req.Any()}, next: next, req: req, keyHeader: s.guard.KeyHeader}
 		c.callerInfo, _ = connect.CallInfoForHandlerContext(ctx)
 
-		reply, guarded := s.guard.Serve(ctx, core.Call{Method: method, Policy: p, Transport: c}, wire.HTTPHeaders(req.Header()))
+		in := core.Call{Method: method, Policy: p, Transport: c}
+		if p.Observes() {
+			return s.observe(ctx, in, c)
+		}
+		reply, guarded := s.guard.Serve(ctx, in, wire.HTTPHeaders(req.Header()))
 		switch {
 		case guarded:
 			return c.respond(&reply)
@@ -89,7 +93,11 @@ func (server) WrapStreamingClient(next connect.StreamingClientFunc) connect.Stre
 func (s server) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
 	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
 		method := conn.Spec().Procedure
-		reply, refused := s.guard.RefuseStream(ctx, method, s.guard.Policies.ForStream(method, nil), wire.HTTPHeaders(conn.RequestHeader()))
+		p, headers := s.guard.Policies.ForStream(method, nil), wire.HTTPHeaders(conn.RequestHeader())
+		if p.Observes() {
+			return next(s.guard.ObserveUnguardedStream(ctx, method, p, headers), conn)
+		}
+		reply, refused := s.guard.RefuseStream(ctx, method, p, headers)
 		if !refused {
 			return next(s.guard.Unguarded(ctx), conn)
 		}

@@ -46,7 +46,7 @@ func Middleware(guard *idempotency.Guard, opts ...Option) func(http.Handler) htt
 	}
 	return func(next http.Handler) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if wire.IsRead(r) {
+			if wire.IsRead(r) || c.policy.Observes() {
 				next.ServeHTTP(w, r)
 				return
 			}

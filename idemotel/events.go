@@ -75,6 +75,10 @@ func (t *Telemetry) observe(ctx context.Context, e idempotency.Event) {
 	if k == nil {
 		return // a metric must not fail a call
 	}
+	if e.Observed {
+		t.methods.of(&e).observed.add(k, &e)
+		return
+	}
 	if e.Step != "" && slices.Contains(endings, e.Decision) {
 		t.methods.of(&e).steps[k.index].Add(1)
 		// An unknown step is counted through its call's own event, except when the
@@ -111,6 +115,7 @@ func (t *Telemetry) collectEvents(o metric.Observer) {
 	}
 	for _, m := range t.methods.all() {
 		o.ObserveInt64(t.keylessCount, m.keyless.Load(), metric.WithAttributes(m.label))
+		t.collectObserved(o, m)
 		for _, k := range kindByName {
 			if n := m.calls[k.index].Load(); n > 0 {
 				o.ObserveInt64(t.callCount, n, metric.WithAttributes(m.label, k.outcome))

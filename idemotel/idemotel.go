@@ -147,7 +147,11 @@ func (t *Telemetry) collectGuards(o metric.Observer) {
 		sum.Running += s.Running
 		sum.Waiting += s.Waiting
 		sum.PendingSaves += s.PendingSaves
+		sum.DroppedObservations += s.DroppedObservations
+		sum.EvictedNotes += s.EvictedNotes
 	}
+	o.ObserveInt64(t.observedDropped, sum.DroppedObservations)
+	o.ObserveInt64(t.observedEvicted, sum.EvictedNotes)
 	o.ObserveInt64(t.running, int64(sum.Running))
 	o.ObserveInt64(t.waiting, int64(sum.Waiting))
 	o.ObserveInt64(t.pendingSaves, int64(sum.PendingSaves))

@@ -14,6 +14,8 @@ type instruments struct {
 	callCount, stepCount, eventCount, unknownCount, storeErrorCount metric.Int64Observable
 	keylessCount, running, waiting, pendingSaves, breaker           metric.Int64Observable
 
+	observedCalls, observedDuplicates, observedDropped, observedEvicted metric.Int64Observable
+
 	redisUp, redisMemory, redisLimit, redisKeys, redisExpired, redisEvicted metric.Int64Observable
 
 	observables []metric.Observable
@@ -52,6 +54,11 @@ func newInstruments(m metric.Meter) (*instruments, error) {
 	in.running = level("idempotency.handlers.running", "{handler}", "Handlers that hold a key.")
 	in.waiting = level("idempotency.duplicates.waiting", "{call}", "Duplicates that wait for an answer.")
 	in.pendingSaves = level("idempotency.saves.pending", "{write}", "Answers and releases that the store has not yet taken.")
+
+	in.observedCalls = counter("idempotency.observed.calls", "{call}", "Calls that were only observed, by method, code and what would have happened.")
+	in.observedDuplicates = counter("idempotency.observed.duplicates", "{call}", "Observed calls that repeated one which had, or may have had, an effect.")
+	in.observedDropped = counter("idempotency.observed.dropped", "{call}", "Observed calls that were not compared with others.")
+	in.observedEvicted = counter("idempotency.observed.evicted", "{key}", "Observed keys that were forgotten before their TTL.")
 
 	in.storeTime = seconds("idempotency.store.duration", "Time of a store call, by operation.",
 		.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5)

@@ -34,6 +34,7 @@ type method struct {
 	record       []metric.RecordOption
 	calls, steps eventCounts
 	keyless      atomic.Int64
+	observed     observedCounts
 }
 
 func newMethod(name string) *method {

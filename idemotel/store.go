@@ -70,6 +70,9 @@ func (s *timedStore) Get(ctx context.Context, id store.ID) (store.Record, error)
 }
 
 func (s *timedStore) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	if purpose.IsNote(next.Version) { // No call depends on it, so its failure must raise no alert.
+		return s.next.Put(ctx, id, old, next)
+	}
 	start := time.Now()
 	rec, err := s.next.Put(ctx, id, old, next)
 	s.measure(ctx, putOperations[purpose.Of(old, next)], start, err)

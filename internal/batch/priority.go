@@ -16,7 +16,7 @@ type priorityKey struct{}
 // The context carries this because one Put can take several steps, in several
 // stores, and a step can look like a claim or a read when seen alone.
 func ForPut(ctx context.Context, old store.Version, next store.Record) context.Context {
-	if purpose.Of(old, next).Acquires() || HasPriority(ctx) {
+	if purpose.Of(old, next).Acquires() || purpose.IsNote(next.Version) || HasPriority(ctx) {
 		return ctx
 	}
 	return context.WithValue(ctx, priorityKey{}, true)

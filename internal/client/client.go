@@ -56,7 +56,7 @@ func (c *Client) addKey(out *outgoing) error {
 	if p.Err != nil {
 		return misuse("bad policy for %v", p.Err)
 	}
-	k := &chosen{method: out.method, header: c.KeyHeader}
+	k := &chosen{method: out.method, header: c.KeyHeader, observed: p.ObserveOnly}
 	if p.Off {
 		out.ctx = context.WithValue(out.ctx, chosenKey{}, k)
 		return nil

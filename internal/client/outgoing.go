@@ -179,6 +179,7 @@ type chosen struct {
 	method, header, key string
 	clock               *clock
 	credentials         credentials.PerRPCCredentials // the caller's own, or nil
+	observed            bool                          // the client's policy says that the method is not guarded yet
 }
 
 func (k *chosen) RequireTransportSecurity() bool {

@@ -59,7 +59,7 @@ func (c *Client) Retrying(opts ...retry.CallOption) grpc.UnaryClientInterceptor 
 type endpoint struct{ target, method string }
 
 // guardedMethods remembers the methods whose latest success did not come through
-// a guard. Retrying one would run it again.
+// a guard, or that a server has since said it only observes. Retrying one would run it again.
 type guardedMethods struct {
 	unguarded sync.Map // endpoint to bool; an entry stays, so that the warning is given once
 }
@@ -69,7 +69,7 @@ func (m *guardedMethods) mayRetry(at endpoint) bool {
 	return unguarded != true
 }
 
-func (m *guardedMethods) noteSuccess(ctx context.Context, at endpoint, guarded bool) {
+func (m *guardedMethods) note(ctx context.Context, at endpoint, guarded bool) {
 	if guarded == m.mayRetry(at) {
 		return
 	}
@@ -95,6 +95,9 @@ type attempts struct {
 }
 
 func (a *attempts) invoke(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, opts ...grpc.CallOption) error {
+	if a.final != nil { // With no backoff, the loop does not notice stop.
+		return a.final
+	}
 	// Only a backoff of the user's own leaves any of this wait.
 	if left := time.Until(a.notBefore); left > 0 {
 		if wait.Sleep(a.call, left) != nil {
@@ -110,11 +113,14 @@ func (a *attempts) invoke(ctx context.Context, method string, req, reply any, cc
 	}
 	trailer, err := a.send(ctx, method, req, reply, cc, opts)
 	if err == nil {
-		a.methods.noteSuccess(ctx, a.at, wire.IsFinal(trailer, err))
+		a.methods.note(ctx, a.at, wire.IsFinal(trailer, err))
 		return nil
 	}
+	if len(trailer[wire.ObservedTrailer]) > 0 {
+		a.methods.note(ctx, a.at, false)
+	}
 	delay, again := serverAdvice(err, trailer)
-	if !again || !a.methods.mayRetry(a.at) {
+	if !again || a.key.observed || !a.methods.mayRetry(a.at) {
 		a.final = err
 		a.stop()
 	}

@@ -41,9 +41,11 @@ type call struct {
 func (g *Guard) newCall(ctx context.Context, in Call) *call {
 	c := &call{guard: g, policy: in.Policy, transport: in.Transport, ctx: ctx}
 	c.Request = engine.Request{Policy: &in.Policy.Policy, Work: c, Arrived: time.Now(), ResultType: in.ResultType}
-	c.Method = cmp.Or(in.Policy.RecordName(), in.Method)
+	c.Method = in.recordName()
 	return c
 }
+
+func (in Call) recordName() string { return cmp.Or(in.Policy.RecordName(), in.Method) }
 
 // run takes a call whose identity is known through the engine. The handler's context
 // comes from ctx.
@@ -165,18 +167,28 @@ var endings = [...]engine.Event{
 	engine.Cancelled:  {Decision: engine.LeftUnknown, Why: "the handler failed after it was cancelled"},
 }
 
+// endingEvent is the event for a call whose own handler has given its result.
+func endingEvent(res engine.Result) engine.Event {
+	e := endings[res.Ending]
+	if res.Ending.Unknown() {
+		e.Reason, e.Cause, e.NeedsOperator = engine.OutcomeUnknown, res.Cause, res.NeedsOperator
+	}
+	return e
+}
+
 // replyOwn gives the caller what its own handler returned. An error goes as a status, not
 // as the handler's error value. Otherwise an outer interceptor that acted on that value
 // would make the first answer differ from its replays.
 func (c *call) replyOwn(res engine.Result) Reply {
-	r, e := Reply{Answer: c.own, Own: !c.overruled, Final: res.Ending == engine.Answered || res.Ending == engine.Completed, errorIDs: c.own.Trailer[errorIDsTrailer]}, endings[res.Ending]
+	r, e := Reply{Answer: c.own, Own: !c.overruled, Final: res.Ending == engine.Answered || res.Ending == engine.Completed, errorIDs: c.own.Trailer[errorIDsTrailer]}, endingEvent(res)
 	if res.Ending.Unknown() {
 		r.Answer = Answer{Status: unknownStatus(res.Cause, c.own.Status)}
-		e.Reason, e.Cause, e.NeedsOperator = engine.OutcomeUnknown, res.Cause, res.NeedsOperator
 	}
 	e.Size = res.Size()
 	return c.end(r, e)
 }
+
+const whyReplayed = "the key already has an answer"
 
 // replyStored gives the caller an answer from a record.
 func (c *call) replyStored(res engine.Result) Reply {
@@ -207,7 +219,7 @@ func (c *call) replyStored(res engine.Result) Reply {
 		}
 		return c.refuse(r)
 	}
-	return c.end(Reply{Answer: a, Replayed: true, Final: true, errorIDs: errorIDs}, engine.Event{Decision: engine.Replayed, Why: "the key already has an answer", Size: res.Size()})
+	return c.end(Reply{Answer: a, Replayed: true, Final: true, errorIDs: errorIDs}, engine.Event{Decision: engine.Replayed, Why: whyReplayed, Size: res.Size()})
 }
 
 // refuseUnknown gives the error that the key's handler broke with, if that was kept.

@@ -91,7 +91,7 @@ func prepareCommit(ctx context.Context, result any) (*engine.Attempt, engine.Ans
 	switch {
 	case a == nil && keyless == nil && grpc.ServerTransportStreamFromContext(ctx) == nil:
 		return nil, nil, errors.New("the context is not a handler's")
-	case a == nil && len(metadata.ValueFromIncomingContext(ctx, wire.KeyHeader)) > 0:
+	case a == nil && len(metadata.ValueFromIncomingContext(ctx, wire.KeyHeader)) > 0 && !isObserved(ctx):
 		return nil, nil, errors.New("the call has a key, but no guard has claimed it")
 	case a == nil:
 		return nil, nil, nilErr

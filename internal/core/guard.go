@@ -98,13 +98,7 @@ func (g *Guard) Serve(ctx context.Context, in Call, h wire.Headers) (_ Reply, gu
 // returns once the result is saved. firstSent is zero if the call's age is not known.
 func (g *Guard) Do(ctx context.Context, in Call, scope, key string, firstSent time.Time) Reply {
 	c := g.newCall(ctx, in)
-	switch {
-	case !isUsableText(scope) || !isUsableText(in.Method):
-		return c.refuse(failure(codes.Internal, "an Operation needs a Scope and a Name, each of 1 byte to 16 KiB", nil))
-	case key == "":
-		return c.refuse(badKey(engine.KeyRequired, "the Operation has no Key"))
-	}
-	if bad := checkMadeKey(key); bad != nil {
+	if bad := checkOperation(scope, in.Method, key); bad != nil {
 		return c.refuse(bad)
 	}
 	c.Scope, c.Key, c.WaitForSave = scope, key, true
@@ -118,17 +112,26 @@ func (g *Guard) Do(ctx context.Context, in Call, scope, key string, firstSent ti
 // RefuseStream returns the reply for a stream that is not guarded, if that has a key
 // which would make it look guarded. Methods that are off may have one.
 func (g *Guard) RefuseStream(ctx context.Context, method string, p *policy.Policy, h wire.Headers) (_ Reply, refused bool) {
+	switch bad := g.checkStream(method, p, h); {
+	case bad == nil:
+		return Reply{}, false
+	case wire.ReasonOf(bad.status) == "":
+		return Reply{Answer: Answer{Status: bad.status}}, true
+	default:
+		return g.newCall(ctx, Call{Method: method, Policy: p}).refuse(bad), true
+	}
+}
+
+func (g *Guard) checkStream(method string, p *policy.Policy, h wire.Headers) *refusal {
 	if p.Named && !p.Off && p.Streams && (p.Required || p.KeyField != 0 || p.KeyFunc != nil) {
 		// The stream has come through Connect or an unknown-service handler, where a key
 		// in the request would go unseen.
-		st := status.New(codes.Internal, "idempotency: this stream's policy needs it to be registered on a grpc-go server")
-		return Reply{Answer: Answer{Status: st}}, true
+		return failure(codes.Internal, "this stream's policy needs it to be registered on a grpc-go server", nil)
 	}
 	if p.Off || len(g.SentKeys(h)) == 0 || strings.HasPrefix(method, policy.ReflectionServices) || strings.HasPrefix(method, policy.HealthService) {
-		return Reply{}, false
+		return nil
 	}
-	c := g.newCall(ctx, Call{Method: method, Policy: p})
-	return c.refuse(unusableKey("this streaming method is not guarded, so a key cannot protect it; call it without one")), true
+	return unusableKey("this streaming method is not guarded, so a key cannot protect it; call it without one")
 }
 
 // SentKeys returns the keys in a call's headers. If the guard has a header name of its

@@ -72,6 +72,18 @@ func checkMadeKey(key string) *refusal {
 	}
 }
 
+// checkOperation checks the identity that a program has given to Do.
+func checkOperation(scope, name, key string) *refusal {
+	switch {
+	case !isUsableText(scope) || !isUsableText(name):
+		return failure(codes.Internal, "an Operation needs a Scope and a Name, each of 1 byte to 16 KiB", nil)
+	case key == "":
+		return badKey(engine.KeyRequired, "the Operation has no Key")
+	default:
+		return checkMadeKey(key)
+	}
+}
+
 // transitAllowance is how much longer a retry may take to arrive than its first
 // attempt did, which makes its age too small by as much.
 const transitAllowance = 100 * time.Millisecond

@@ -160,8 +160,8 @@ func (c *call) stepPolicy(ctx context.Context, opts []policy.Option) (p *policy.
 	switch {
 	case err != nil || p.Err != nil:
 		return nil, errors.Join(err, p.Err)
-	case p.TTL != c.policy.TTL || p.Off:
-		return nil, errors.New("a step lasts as long as its call, and takes neither WithTTL nor Off")
+	case p.TTL != c.policy.TTL || p.Off || p.ObserveOnly:
+		return nil, errors.New("a step lasts as long as its call, and takes neither WithTTL nor Off nor WithObserveOnly")
 	default:
 		return p, nil
 	}

@@ -25,5 +25,7 @@
 //	flights.go     duplicates on one server, which share one call
 //	waiter.go      a duplicate's wait
 //	admission.go   what may start, and what Close waits for
+//	observe.go     what would have become of a call that ran without the guard
+//	notes.go       what servers share about such calls
 //	operator.go    inspecting and settling keys
 package engine

@@ -142,6 +142,7 @@ type Engine struct {
 	saver         *saver
 	stepPredictor stepPredictor
 	resumer       *resumer // nil unless it has been started
+	observations  observations
 	// claimsOptional says that the store has been read, and has not asked for claims.
 	claimsOptional atomic.Bool
 }
@@ -174,6 +175,7 @@ func (e *Engine) Do(ctx context.Context, req *Request) Result {
 type Stats struct {
 	Running, Waiting, PendingSaves, Saving, Unfinished int
 	OldestUnfinished                                   time.Duration
+	DroppedObservations, EvictedNotes                  int64
 }
 
 // Stats returns the current counts.
@@ -184,6 +186,9 @@ func (e *Engine) Stats() Stats {
 		// In this order, since a save goes from the one to the other.
 		Saving:       int(e.saver.async.Load()),
 		PendingSaves: int(e.saver.pending.Load()),
+
+		DroppedObservations: e.observations.dropped.Load(),
+		EvictedNotes:        e.observations.evicted.Load(),
 	}
 	s.Unfinished, s.OldestUnfinished = e.resumer.backlog()
 	return s

@@ -44,6 +44,7 @@ type Event struct {
 	Err             error
 	Duration        time.Duration
 	Size            int
+	Observed        bool
 }
 
 // reporter sends one call's events. It may outlive the call, and keeps nothing

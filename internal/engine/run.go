@@ -12,6 +12,8 @@ import (
 // maxFailure bounds the error that a claim keeps, since listing reads all claims.
 const maxFailure = 32 << 10
 
+const whyTakenOver = "the earlier attempt's outcome is unknown, and the policy runs it again"
+
 var errEarlierStepUnsaved = errors.New("the store has not taken the answer of an earlier step")
 
 // run runs the handler under the call's claim, and saves how it ended.
@@ -19,7 +21,7 @@ func (c *call) run() Result {
 	if c.resuming != nil {
 		c.events.send(Event{Decision: Resumed, Why: "the call has no answer, and no caller has come back for it"})
 	} else if c.lease.claim.number > 1 {
-		c.events.send(Event{Decision: TakenOver, Why: "the earlier attempt's outcome is unknown, and the policy runs it again"})
+		c.events.send(Event{Decision: TakenOver, Why: whyTakenOver})
 	}
 	c.waiter.end()
 	c.engine.flights.markRunning(&c.flight)

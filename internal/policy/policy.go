@@ -27,7 +27,7 @@ import (
 // Settings is what options set.
 type Settings struct {
 	engine.Policy
-	Off, Required, RejectDuplicates, NoFingerprint bool
+	Off, Required, RejectDuplicates, NoFingerprint, ObserveOnly bool
 
 	MaxAnswer  int
 	Retryable  wire.Codes
@@ -172,6 +172,9 @@ func stringField(md protoreflect.MessageDescriptor, name string) protoreflect.Fi
 	}
 	return nil
 }
+
+// Observes reports whether calls are observed, and so run without the guard.
+func (s *Settings) Observes() bool { return s.ObserveOnly && !s.Off }
 
 // NamesFields reports whether the settings name any field of a protobuf request.
 func (s *Settings) NamesFields() bool { return s.keyFieldName != "" || len(s.ignoredPaths) > 0 }

@@ -16,6 +16,7 @@ import (
 type Served struct {
 	Method               string
 	Guarded, KeyRequired bool
+	Observed             bool
 	Summary              string
 }
 
@@ -60,7 +61,8 @@ func (s *Set) CheckServed(services map[string]grpc.ServiceInfo, others []string)
 			served.Summary = "not guarded: a server stream that no policy names"
 		default:
 			p.SingleTransaction = p.SingleTransaction && !kind.IsServerStream
-			served.Guarded, served.KeyRequired, served.Summary = true, p.Required, p.summary()
+			served.Guarded, served.KeyRequired, served.Summary = !p.ObserveOnly, p.Required && !p.ObserveOnly, p.summary()
+			served.Observed = p.ObserveOnly
 		}
 		list = append(list, served)
 	}
@@ -79,6 +81,7 @@ func (p *Policy) summary() string {
 			parts = append(parts, fmt.Sprintf(format, args...))
 		}
 	}
+	add(p.ObserveOnly, "observe only")
 	add(p.Required, "key required")
 	add(!p.Required, "key optional")
 	add(true, "ttl %v", p.TTL)

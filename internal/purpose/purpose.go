@@ -36,6 +36,12 @@ func Of(old store.Version, next store.Record) Purpose {
 	}
 }
 
+// NoteOwner owns the Released records in which guards that only observe keep their notes.
+var NoteOwner = store.Token([]byte("notes of observe"))
+
+// IsNote reports whether a record of that version holds such notes, and so belongs to no key.
+func IsNote(v store.Version) bool { return v.Owner == NoteOwner }
+
 // Acquires reports whether the write asks for a key, as opposed to going on
 // with one that its writer holds.
 func (p Purpose) Acquires() bool { return p == Claim || p == Takeover }

@@ -27,6 +27,9 @@ const (
 	// number of the code that it speaks of, since something between the guard and
 	// the caller may put an error of its own in the answer's place.
 	FinalTrailer = "idempotent-final"
+	// ObservedTrailer is "true" on the error of a keyed call that was only observed, which
+	// a retry would run again.
+	ObservedTrailer = "idempotent-observed"
 	// PushbackTrailer steers gRPC's built-in retry.
 	PushbackTrailer = "grpc-retry-pushback-ms"
 )

@@ -59,7 +59,7 @@ func (s *Store) dropExpired(now time.Time) bool {
 	c := heap.Pop(&s.byExpiry).(*cell)
 	s.cells.remove(c.id)
 	s.held.remove(c.id)
-	s.bytes -= overhead + len(c.data)
+	*s.usedBy(c.version) -= overhead + len(c.data)
 	if len(s.byExpiry) < cap(s.byExpiry)/4 {
 		s.byExpiry = slices.Concat(s.byExpiry)
 	}

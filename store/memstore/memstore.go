@@ -40,6 +40,8 @@ type Store struct {
 	bytes    int
 	sweeper  *time.Timer
 	sweepAt  time.Time // zero while no sweep is due
+
+	noteBytes int // which are not in bytes, so that notes never get a claim refused
 }
 
 type cell struct {
@@ -59,6 +61,7 @@ type Option func(*Store)
 // 256 MiB. A full store refuses new keys until records expire. It never evicts,
 // and calls that are already running still save answers of up to 64 KiB. A
 // larger one is refused if it would leave less than an eighth of the size free.
+// The notes of idempotency.WithObserveOnly may take a sixteenth on top of the size.
 func WithMaxBytes(n int) Option {
 	return func(s *Store) { s.maxBytes = n }
 }
@@ -99,16 +102,18 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 		return store.Record{}, fmt.Errorf("memstore: full at %d bytes: %w", s.maxBytes, store.ErrNotWritten)
 	case next.State == store.Done && len(next.Data) > batch.Large && !s.makeRoom(now, size+s.maxBytes/8):
 		return store.Record{}, fmt.Errorf("memstore: a large answer would leave less than an eighth of %d bytes free: %w", s.maxBytes, store.ErrNotWritten)
+	case purpose.IsNote(next.Version) && len(next.Data) > len(found.Data) && s.noteBytes+size > s.maxBytes/16:
+		return store.Record{}, fmt.Errorf("memstore: notes have filled their %d bytes: %w", s.maxBytes/16, store.ErrNotWritten)
 	}
 
 	c := s.cells.get(id) // only now, since making room may have dropped it
 	if c == nil {
 		c = &cell{id: id, expiry: now.Add(next.TTL)}
 		s.cells.add(c)
-		s.bytes += overhead
+		*s.usedBy(next.Version) += overhead
 		heap.Push(&s.byExpiry, c)
 	}
-	s.bytes += len(next.Data) - len(c.data)
+	*s.usedBy(next.Version) += len(next.Data) - len(c.data)
 	if next.State == store.Held {
 		s.held.add(c)
 	} else {
@@ -122,6 +127,14 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 		next.VouchedSince = s.vouchedSince
 	}
 	return next, nil
+}
+
+// usedBy returns the count of bytes that a record of that version goes into.
+func (s *Store) usedBy(v store.Version) *int {
+	if purpose.IsNote(v) {
+		return &s.noteBytes
+	}
+	return &s.bytes
 }
 
 func (s *Store) makeRoom(now time.Time, size int) bool {

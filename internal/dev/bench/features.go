@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"io"
 	"log/slog"
 
@@ -37,4 +38,25 @@ func (b *bench) features() {
 	compare("Encryption", func(r *rig, st store.Store) grpc.UnaryServerInterceptor {
 		return r.guard(st, idempotency.WithEncryption(noise(32)))
 	})
+	b.observing()
+}
+
+// observing has as its baseline a gRPC server with no guard.
+func (b *bench) observing() {
+	on := func(s side) *rig {
+		r := b.onRedis(library)
+		r.replica = func() grpc.UnaryServerInterceptor {
+			if s == baseline {
+				return func(ctx context.Context, req any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+					return next(ctx, req)
+				}
+			}
+			return r.guard(must(redisstore.New(unused, r.client(b.redis().Addr))), idempotency.WithObserveOnly())
+		}
+		return r
+	}
+	b.row("Observing through gRPC, one caller", "µs", func(s side) float64 {
+		return median(b.round(on(s), load{callers: 1, overGRPC: true}).latency)
+	})
+	b.rate("Observing through gRPC, 64 callers", on, load{callers: usualCallers, overGRPC: true})
 }

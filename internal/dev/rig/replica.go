@@ -59,8 +59,10 @@ func (r *Service) Replica(opts ...idempotency.Option) *Replica {
 		srv.Stop()
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(r.T.Context()), MaxWait)
 		defer cancel()
-		if err := p.Guard.Close(ctx); err != nil || p.Guard.Stats() != (idempotency.Stats{}) {
-			r.T.Errorf("after the test, Close = %v and Stats = %+v", err, p.Guard.Stats())
+		err, stats := p.Guard.Close(ctx), p.Guard.Stats()
+		stats.DroppedObservations, stats.EvictedNotes = 0, 0 // which are totals
+		if err != nil || stats != (idempotency.Stats{}) {
+			r.T.Errorf("after the test, Close = %v and Stats = %+v", err, stats)
 		}
 	})
 	p.Caller = p.Dial()
@@ -84,7 +86,7 @@ func (p *Replica) Client(chain ...grpc.UnaryClientInterceptor) Caller {
 
 func (p *Replica) observe(ctx context.Context, e idempotency.Event) {
 	p.Events.Add(e)
-	if e.Final {
+	if e.Final && !e.Observed {
 		CountEnding(ctx)
 	}
 }
