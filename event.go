@@ -49,6 +49,8 @@ const (
 	ResumeFailed = Decision(engine.ResumeFailed)
 	// GaveUp: no server will resume the call until an operator has settled it, or its Step.
 	GaveUp = Decision(engine.GaveUp)
+	// Cancelled: a key that had not run was cancelled. See [Guard.Cancel].
+	Cancelled = Decision(engine.CancelledKey)
 	// SaveFailed: how a handler ended could not be recorded, for now or for good.
 	SaveFailed = Decision(engine.SaveFailed)
 	// SavedLate: an answer was saved after a SaveFailed.

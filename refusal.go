@@ -16,6 +16,9 @@ const (
 	ReasonKeyInvalid RefusalReason = "KEY_INVALID"
 	// ReasonKeyReused (InvalidArgument): the key belongs to another request.
 	ReasonKeyReused RefusalReason = "KEY_REUSED"
+	// ReasonKeyCancelled (FailedPrecondition): the key was cancelled before it took
+	// effect. See [Guard.Cancel]. A new key is safe.
+	ReasonKeyCancelled RefusalReason = "KEY_CANCELLED"
 	// ReasonInProgress (Unavailable): an earlier attempt is still running.
 	// Retry with the same key.
 	ReasonInProgress RefusalReason = "IN_PROGRESS"

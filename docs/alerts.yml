@@ -86,6 +86,14 @@ groups:
           summary: Clients send one key with different requests.
           description: The audit log names the callers. A field that changes between retries needs WithIgnoredFields.
 
+      - alert: IdempotencyKeyCancelled
+        expr: sum by (job) (increase(idempotency_events_total{event="key_cancelled"}[10m])) > 10
+        labels:
+          severity: warning
+        annotations:
+          summary: Calls keep arriving after their keys were cancelled.
+          description: Look for calls that are held up on their way, or for a client that sends a key again after cancelling it.
+
       - alert: IdempotencyStoreFailing
         expr: |
           sum by (job) (rate(idempotency_store_errors_total[5m]))

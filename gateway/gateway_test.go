@@ -77,6 +77,16 @@ func TestReusedKey(t *testing.T) {
 	p.wantRuns(t, 1)
 }
 
+func TestCancelledKey(t *testing.T) {
+	p, st := &payments{}, memstore.New()
+	guard, err := idempotency.New(st, idempotency.SharedScope)
+	check(t, err)
+	_, err = guard.Cancel(t.Context(), "shared", pb.Payments_Charge_FullMethodName, "k")
+	check(t, err)
+	front(t, backend(t, p, st), gateway.WithIdempotency()).charge(100, key, "k").want(http.StatusGone, "KEY_CANCELLED").wantHeader(replayed, "")
+	p.wantRuns(t, 0)
+}
+
 func TestInProgress(t *testing.T) {
 	chargeTwiceAtOnce(t, gateway.WithIdempotency()).want(http.StatusConflict, "IN_PROGRESS").wantHeader("Retry-After", "1")
 }

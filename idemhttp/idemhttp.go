@@ -140,6 +140,7 @@ func newConfig(guard *idempotency.Guard, opts []Option) (*config, error) {
 	}
 	sample := new(http.Request)
 	c.guard, c.policy = inner, inner.Policies.Resolve(c.name, sample).With(own, sample)
+	inner.Policies.AddRoute(c.policy)
 	return c, c.policy.Err
 }
 

@@ -20,6 +20,7 @@ var kinds = func() []string {
 		string(idempotency.Waited),
 		string(idempotency.TakenOver),
 		string(idempotency.Settled),
+		string(idempotency.Cancelled),
 		string(idempotency.SaveFailed),
 		string(idempotency.SavedLate),
 		string(idempotency.CacheBypassed),
@@ -93,10 +94,12 @@ func (t *Telemetry) observe(ctx context.Context, e idempotency.Event) {
 	if e.Decision == idempotency.Waited {
 		t.waitTime.Record(ctx, e.Duration.Seconds(), t.methods.of(&e).record...)
 	}
+	if e.Final || e.Decision == idempotency.LeftUnknown { // Cancel can leave a key unknown outside any call.
+		t.unknown.add(&e)
+	}
 	if !e.Final {
 		return
 	}
-	t.unknown.add(&e)
 	m := t.methods.of(&e)
 	m.calls[k.index].Add(1)
 	if e.Decision == idempotency.Executed {

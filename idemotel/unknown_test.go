@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"maps"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -51,4 +52,19 @@ func TestUnknownKeysAreCountedByWhatTheyNeed(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestCancellationsAreCounted(t *testing.T) {
+	r := newRig(t, memstore.New())
+	_, err := r.guard.Check(nil, charge)
+	check(t, err)
+	for key, sent := range map[string]time.Time{"k": {}, "old": time.Now().AddDate(-1, 0, 0)} {
+		_, err := r.guard.Cancel(t.Context(), "secret-scope", charge, key, idempotency.WithFirstSent(sent))
+		check(t, err)
+	}
+	r.call(t.Context(), charge, "k", 1, succeed)
+	r.scrape(t).expect(t, samples{
+		`idempotency_events_total{event="cancelled"}`: 1, `idempotency_events_total{event="key_cancelled"}`: 1,
+		unknown(idempotency.CauseForgotten, "operator"): 1,
+	})
 }

@@ -22,7 +22,11 @@ var errNoStore = exitUsage.errorf("no store is named: give --redis or --postgres
 func (a *app) openStore(ctx context.Context) (store.Store, error) {
 	// Skip the start-up checks: keys on an unsafe server still need settling, and a
 	// read-only user must be able to list them.
-	ctx = skip.With(ctx, skip.Probe|skip.Watch)
+	return a.openStoreSkipping(ctx, skip.Probe|skip.Watch)
+}
+
+func (a *app) openStoreSkipping(ctx context.Context, skipped skip.Part) (store.Store, error) {
+	ctx = skip.With(ctx, skipped)
 	switch {
 	case a.postgresURL != "":
 		pool, err := a.connectPostgres(ctx)
@@ -51,7 +55,7 @@ func (a *app) openRedisStore(ctx context.Context, rdb redis.UniversalClient) (st
 	if empty, err := a.isEmpty(ctx, st); err != nil || !empty {
 		return st, nil //nolint:nilerr // A command that needs to scan meets the error again.
 	}
-	cache, err := redisstore.New(ctx, rdb, redisstore.WithPrefix(a.prefix+"cache:"))
+	cache, err := redisstore.New(skip.With(ctx, skip.Probe|skip.Watch), rdb, redisstore.WithPrefix(a.prefix+"cache:"))
 	if err != nil {
 		return nil, err
 	}

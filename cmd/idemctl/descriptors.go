@@ -62,13 +62,21 @@ func (f descriptorFlags) load() (_ *descriptors, err error) {
 	return &descriptors{files, f.method}, nil
 }
 
-func (s *descriptors) responseOf(method string) (*responseType, error) {
+func (s *descriptors) methodOf(method string) (protoreflect.MethodDescriptor, error) {
 	method = cmp.Or(s.method, method)
 	name := strings.Replace(strings.TrimPrefix(method, "/"), "/", ".", 1)
 	d, _ := s.files.FindDescriptorByName(protoreflect.FullName(name))
 	md, ok := d.(protoreflect.MethodDescriptor)
 	if !ok {
 		return nil, exitUsage.errorf("--descriptor-set: it has no method %s; if that was renamed, give its new name in --response-of", word(method))
+	}
+	return md, nil
+}
+
+func (s *descriptors) responseOf(method string) (*responseType, error) {
+	md, err := s.methodOf(method)
+	if err != nil {
+		return nil, err
 	}
 	return &responseType{md.Output(), dynamicpb.NewTypes(s.files)}, nil
 }

@@ -27,6 +27,8 @@ type entryJSON struct {
 	ResultType string            `json:"result_type,omitempty"`
 	// Failed says that a done key's answer is an error.
 	Failed bool `json:"failed,omitempty"`
+	// Cancelled says that the error is KEY_CANCELLED.
+	Cancelled bool `json:"cancelled,omitempty"`
 	// Error is that answer, or what an unknown key's handler returned.
 	Error *answerJSON `json:"error,omitempty"`
 	Steps []entryJSON `json:"steps,omitempty"`
@@ -36,7 +38,7 @@ func newEntryJSON(e idempotency.Entry) entryJSON {
 	j := entryJSON{
 		Scope: text(e.Scope), Method: formatMethod(e.Method, text), Key: text(e.Key), Step: text(e.Step), ID: e.ID, State: e.State,
 		ExpiresIn: e.ExpiresIn.Seconds(), Attempt: e.Attempt, Host: text(e.Host), UnknownFor: e.UnknownFor.Seconds(),
-		ResultType: oneLine(e.ResultType), Failed: hasFailed(e),
+		ResultType: oneLine(e.ResultType), Failed: hasFailed(e), Cancelled: e.Cancelled(),
 	}
 	if !e.Started.IsZero() {
 		j.Started = timestamp(e.Started)
@@ -54,10 +56,14 @@ func hasFailed(e idempotency.Entry) bool { return e.State == idempotency.StateDo
 
 // stateWord tells a key whose answer is an error from one that succeeded.
 func stateWord(e idempotency.Entry) string {
-	if hasFailed(e) {
+	switch {
+	case e.Cancelled():
+		return "cancelled"
+	case hasFailed(e):
 		return "failed"
+	default:
+		return string(e.State)
 	}
-	return string(e.State)
 }
 
 const whyUnread = "encrypted, or too large to keep"

@@ -65,7 +65,7 @@ Exit codes:
   1  the store failed or could not be reached
   2  bad arguments, files or encryption keys, or no way to ask for confirmation
   3  show: there is no record; release, resolve: a key is not unknown or has
-     changed, or none meets the filters
+     changed, or none meets the filters; cancel: the key was not cancelled
   4  release: too early, because a key's owner may only be slow
   5  the answer to the question was not yes
   6  check: the store is not safe`
@@ -91,7 +91,7 @@ func (a *app) rootCommand() *cobra.Command {
 	flags.StringVar(&a.table, "table", "idempotency_records", "the servers' PostgreSQL table ($IDEMCTL_TABLE)")
 	flags.DurationVar(&a.timeout, "timeout", 10*time.Second, "limit on connecting, and on reading or writing a record or a page")
 	flags.BoolVar(&a.json, "json", false, "print JSON")
-	root.AddCommand(a.unknownCommand(), a.showCommand(), a.releaseCommand(), a.resolveCommand(),
+	root.AddCommand(a.unknownCommand(), a.showCommand(), a.releaseCommand(), a.resolveCommand(), a.cancelCommand(),
 		a.statsCommand(), a.checkCommand(), a.migrateCommand(), a.sweepCommand())
 	return root
 }

@@ -115,9 +115,11 @@ after a release runs them again. It warns of both.
 	return cmd
 }
 
+var errNoTerminal = exitUsage.errorf("there is no terminal to ask for confirmation on; add --yes to go ahead without it")
+
 func (a *app) settle(ctx context.Context, s *settlement) error {
 	if !s.yes && !s.dryRun && !a.interactive {
-		return exitUsage.errorf("there is no terminal to ask for confirmation on; add --yes to go ahead without it")
+		return errNoTerminal
 	}
 	settler, err := a.newSettler(ctx, s.keys)
 	switch {
@@ -192,13 +194,19 @@ func (a *app) approve(s *settlement, settler *settler, list []entryJSON, rows []
 	case s.yes:
 		return true, nil
 	}
+	err := a.confirm(rows, question)
+	return err == nil, err
+}
+
+// confirm shows rows, and fails unless the answer to the question is yes.
+func (a *app) confirm(rows [][]string, question string) error {
 	if err := writeTable(a.stderr, rows); err != nil {
-		return false, err
+		return err
 	}
 	fmt.Fprintf(a.stderr, "\n%s [y/N] ", question)
 	line, _ := bufio.NewReader(a.stdin).ReadString('\n') // the end of the input is a no
 	if answer := strings.ToLower(strings.TrimSpace(line)); answer != "y" && answer != "yes" {
-		return false, exitDeclined.errorf("nothing was changed")
+		return exitDeclined.errorf("nothing was changed")
 	}
-	return true, nil
+	return nil
 }

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/reflect/protodesc"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/descriptorpb"
+	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/idempotency/idempotency"
@@ -72,14 +73,14 @@ func eachMishap(t *testing.T, test func(t *testing.T, m *mishap, slow bool)) {
 	}
 }
 
-// documented returns the first block of code in a language in the manual.
-func documented(t *testing.T, language string) string {
+// documented returns the first block of code in a language on a page of the manual.
+func documented(t *testing.T, name, language string) string {
 	t.Helper()
-	page, err := os.ReadFile("../../docs/languages.md")
+	page, err := os.ReadFile("../../docs/" + name)
 	check(t, err)
 	_, rest, found := strings.Cut(string(page), "```"+language+"\n")
 	if !found {
-		t.Fatalf("docs/languages.md has no %s block", language)
+		t.Fatalf("docs/%s has no %s block", name, language)
 	}
 	block, _, _ := strings.Cut(rest, "```")
 	return block
@@ -96,7 +97,7 @@ func TestGrpcurl(t *testing.T) {
 	t.Parallel()
 	servertest.Binary(t, "grpcurl")
 	eachMishap(t, func(t *testing.T, m *mishap, slow bool) {
-		script := strings.ReplaceAll(documented(t, "sh"), "localhost:50051", m.addr)
+		script := strings.ReplaceAll(documented(t, "languages.md", "sh"), "localhost:50051", m.addr)
 		attempt := func(wantSuccess bool, wants ...string) {
 			t.Helper()
 			out, err := runClient(t, "sh", "-c", script)
@@ -132,12 +133,42 @@ func TestPython(t *testing.T) {
 	}
 	descriptors := writeDescriptors(t)
 	eachMishap(t, func(t *testing.T, m *mishap, _ bool) {
-		out, err := runClient(t, python(), "testdata/client.py", m.addr, descriptors, documented(t, "json"))
+		out, err := runClient(t, python(), "testdata/client.py", m.addr, descriptors, documented(t, "languages.md", "json"))
 		if err != nil {
 			t.Fatalf("%v:\n%s", err, out)
 		}
 		wantText(t, out, replayedLine, onlyEntry(t, m.ledger))
 	})
+}
+
+func TestKeyServiceWithGrpcurl(t *testing.T) {
+	t.Parallel()
+	servertest.Binary(t, "grpcurl")
+	srv, l := startTapped(t, config{}, func(e entry, add func(entry) error) error { return add(e) })
+	run := func(page, key, age string) string {
+		script := strings.NewReplacer("localhost:50051", srv.addr, "invoice-17", key, "90s", age).Replace(documented(t, page, "sh"))
+		out, _ := runClient(t, "sh", "-c", script)
+		return out
+	}
+	wantText(t, run("cancel.md", "older than the store", "90s"), "KEY_STATE_UNKNOWN")
+	wantText(t, run("cancel.md", "delayed", "0s"), "KEY_STATE_CANCELLED")
+	wantText(t, run("languages.md", "delayed", ""), "FailedPrecondition", "was cancelled")
+	run("languages.md", "paid", "")
+	wantText(t, run("cancel.md", "paid", "90s"), "KEY_STATE_SUCCEEDED", onlyEntry(t, l))
+}
+
+func TestKeyServiceFromPython(t *testing.T) {
+	t.Parallel()
+	if python() == "" {
+		servertest.Missing(t, "a python3 with grpcio and protobuf")
+	}
+	srv, l := startTapped(t, config{}, func(e entry, add func(entry) error) error { return add(e) })
+	out, err := runClient(t, python(), "testdata/keys.py", srv.addr, writeDescriptors(t))
+	if err != nil {
+		t.Fatalf("%v:\n%s", err, out)
+	}
+	wantText(t, out, "paid: KEY_STATE_SUCCEEDED "+onlyEntry(t, l), "another caller's: KEY_STATE_ABSENT",
+		"delayed: KEY_STATE_CANCELLED", "its call: FAILED_PRECONDITION", "a year old: KEY_STATE_UNKNOWN")
 }
 
 func writeDescriptors(t *testing.T) string {
@@ -146,6 +177,8 @@ func writeDescriptors(t *testing.T) string {
 		descriptorpb.File_google_protobuf_descriptor_proto,
 		durationpb.File_google_protobuf_duration_proto,
 		idempotencyv1.File_idempotency_v1_options_proto,
+		anypb.File_google_protobuf_any_proto,
+		idempotencyv1.File_idempotency_v1_keys_proto,
 		pb.File_payments_v1_payments_proto,
 	} {
 		set.File = append(set.File, protodesc.ToFileDescriptorProto(file))

@@ -22,6 +22,7 @@ import (
 
 	"github.com/idempotency/idempotency"
 	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
+	idempotencyv1 "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 
 // shutdownTimeout fits in the 30 seconds that Kubernetes allows.
@@ -63,6 +64,7 @@ func startServer(cfg config, db *storage, p partners, out io.Writer, opts ...ide
 		grpc.ChainStreamInterceptor(guard.StreamServerInterceptor()),
 	)
 	pb.RegisterPaymentsServer(s.grpc, &service{ledger: db.ledger, ledgerPolicy: db.policy, partners: p, delay: cfg.delay})
+	idempotencyv1.RegisterKeyServiceServer(s.grpc, guard.KeyService())
 	reflection.Register(s.grpc)
 
 	s.addr, err = s.listen("-serve", cmp.Or(cfg.grpcAddr, "127.0.0.1:0"), s.grpc.Serve)

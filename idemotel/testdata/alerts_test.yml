@@ -13,6 +13,7 @@ tests:
       - {series: 'idempotency_events_total{job="overload",event="overloaded"}', values: 0+50x20 1000x30}
       - {series: 'idempotency_events_total{job="first-loss",event="records_lost"}', values: 0x15 1x30}
       - {series: 'idempotency_events_total{job="reuse",event="key_reused"}', values: 0+5x20 100x30}
+      - {series: 'idempotency_events_total{job="late",event="key_cancelled"}', values: 0+5x20 100x30}
       - {series: 'idempotency_store_errors_total{job="errors",operation="claim"}', values: 0+10x20 200x30}
       - {series: 'idempotency_store_duration_seconds_count{job="errors",operation="claim"}', values: 0+100x50}
       - {series: 'idempotency_store_duration_seconds_bucket{job="slow",operation="claim",le="0.25"}', values: 0+50x20 1000+100x30}
@@ -52,6 +53,7 @@ tests:
           - {labels: '{alertname="IdempotencyResultLost",job="first-lost"}', value: 1}
           - {labels: '{alertname="IdempotencyRecordsLost",job="first-loss"}', value: 1}
           - {labels: '{alertname="IdempotencyKeyReused",job="reuse"}', value: 1}
+          - {labels: '{alertname="IdempotencyKeyCancelled",job="late"}', value: 1}
           - {labels: '{alertname="IdempotencyStoreFailing",job="errors"}', value: 1}
           - {labels: '{alertname="IdempotencyStoreSlow",job="slow"}', value: 1}
           - {labels: '{alertname="IdempotencySavesPending",job="pending"}', value: 1}

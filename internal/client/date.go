@@ -40,6 +40,9 @@ func clockOf(key string) *clock {
 	return &clock{first: time.UnixMilli(int64(stamp & (1<<dateBits - 1)))}
 }
 
+// DateOf returns when a generated key was first used, and the zero time for any other key.
+func DateOf(key string) time.Time { return clockOf(key).first }
+
 // clock knows when a key may first have reached a server. An attempt that was refused counts
 // too, since a proxy may have sent a copy of it to another server.
 type clock struct {

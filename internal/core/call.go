@@ -195,6 +195,9 @@ func (c *call) replyStored(res engine.Result) Reply {
 	a, err := DecodeAnswer(res.Answer)
 	errorIDs := a.Trailer[errorIDsTrailer]
 	delete(a.Trailer, errorIDsTrailer)
+	if wire.ReasonOf(a.Status) == engine.KeyCancelled { // No handler's error is stored with a reason.
+		return c.refuse(refusalFor(engine.KeyCancelled, nil))
+	}
 	if err == nil {
 		err = c.transport.Decode(&a)
 	}

@@ -88,14 +88,23 @@ func checkOperation(scope, name, key string) *refusal {
 // attempt did, which makes its age too small by as much.
 const transitAllowance = 100 * time.Millisecond
 
-// identify works out the call's scope, and when it was first sent.
-func (c *call) identify(h wire.Headers) *refusal {
-	scope, err := c.guard.Scope(context.WithValue(c.ctx, headersKey{}, h))
+// scopeOf says who is calling.
+func (g *Guard) scopeOf(ctx context.Context, h wire.Headers) (string, *refusal) {
+	scope, err := g.Scope(context.WithValue(ctx, headersKey{}, h))
 	if err == nil && !isUsableText(scope) {
 		err = fmt.Errorf("the scope has %d bytes, and must have 1 to %d", len(scope), maxTextLen)
 	}
 	if err != nil {
-		return failureOf(err, codes.Unauthenticated, "the caller could not be identified, so its key cannot be used")
+		return "", failureOf(err, codes.Unauthenticated, "the caller could not be identified, so its key cannot be used")
+	}
+	return scope, nil
+}
+
+// identify works out the call's scope, and when it was first sent.
+func (c *call) identify(h wire.Headers) *refusal {
+	scope, bad := c.guard.scopeOf(c.ctx, h)
+	if bad != nil {
+		return bad
 	}
 	c.Scope = scope
 

@@ -74,7 +74,8 @@ func (c *call) loop() Result {
 		if c.resuming != nil && seen.record.Version != c.resuming.seen.record.Version {
 			return Result{} // Somebody else has dealt with it.
 		}
-		switch next, reason := decide(seen.state, c.Policy.Recovery, c.Policy.mayRerun(seen.claim.number), seen.finding); next {
+		mayRerun := c.Policy.mayRerun(seen.claim.number) && !seen.claim.mayBeCancelled(c.Policy)
+		switch next, reason := decide(seen.state, c.Policy.Recovery, mayRerun, seen.finding); next {
 		case acquire:
 			c.acquire()
 		case await:

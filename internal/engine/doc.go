@@ -28,4 +28,5 @@
 //	observe.go     what would have become of a call that ran without the guard
 //	notes.go       what servers share about such calls
 //	operator.go    inspecting and settling keys
+//	cancel.go      asking about a key, and cancelling one that has not run
 package engine

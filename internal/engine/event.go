@@ -15,6 +15,7 @@ const (
 	Waited        Decision = "waited"
 	TakenOver     Decision = "taken_over"
 	Settled       Decision = "settled"
+	CancelledKey  Decision = "cancelled"
 	SaveFailed    Decision = "save_failed"
 	SavedLate     Decision = "saved_late"
 	CacheBypassed Decision = "cache_bypassed"

@@ -88,7 +88,7 @@ func (c *call) newLease() *lease {
 	}
 	if seen.state != free {
 		// The steps have the first attempt's fingerprint, which another build may compute differently.
-		l.claim.sum, l.claim.carried, l.takeover = seen.sum, seen.claim.carried, true
+		l.claim.sum, l.claim.carried, l.takeover = cmp.Or(seen.sum, c.Sum), seen.claim.carried, true
 	}
 	if l.claim.request == nil && c.Kept != nil {
 		l.claim.request, _ = sealAnswer(c.engine.keys, c.id, Sum{}, rawAnswer(c.Kept)) // which cannot fail

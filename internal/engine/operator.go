@@ -197,7 +197,7 @@ func (e *Engine) describe(key Identity, id store.ID, rec store.Record) Entry {
 // Settle applies a verdict to the very claim that entry saw. The rule is the one for
 // a reconciler's verdict.
 func (e *Engine) Settle(ctx context.Context, entry Entry, v Verdict) (err error) {
-	if entry.State != StateUnknown {
+	if entry.State != StateUnknown || entry.seen.state == free { // The latter is from Query, and has no claim.
 		return ErrNotUnknown
 	}
 	seen, st := entry.seen, e.storeFor(ctx, entry.Identity, time.Now())

@@ -21,6 +21,7 @@ const (
 	KeyRequired      Reason = "KEY_REQUIRED"
 	KeyInvalid       Reason = "KEY_INVALID"
 	KeyReused        Reason = "KEY_REUSED"
+	KeyCancelled     Reason = "KEY_CANCELLED"
 	InProgress       Reason = "IN_PROGRESS"
 	StoreUnavailable Reason = "STORE_UNAVAILABLE"
 	Overloaded       Reason = "OVERLOADED"

@@ -23,6 +23,7 @@ import (
 //	when the attempt is over       the claim's owner          saver.save         its final record
 //	when the key is unknown        a reconciler, an operator  saver.saveVerdict  an answer or a release
 //	when resuming gives up         any server                 saver.saveVerdict  the claim, marked as reported
+//	when the key is free           a query, under its claim   saver.saveVerdict  a cancellation, or an unknown key
 //
 // The final record is an answer, a release, or the claim with no lease left, which
 // makes the key unknown. Whether the caller waits for it is the only choice, and

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 
@@ -65,6 +66,7 @@ func (s *Set) CheckServed(services map[string]grpc.ServiceInfo, others []string)
 			served.Observed = p.ObserveOnly
 		}
 		list = append(list, served)
+		s.known.checked.Add(method, checkedMethod{served.Guarded, onGRPC}, math.MaxInt)
 	}
 	for _, name := range slices.Sorted(maps.Keys(unused)) {
 		errs = append(errs, fmt.Errorf("ForMethod(%q) names nothing that is served; "+

@@ -30,6 +30,7 @@ type Set struct {
 	Named map[string][]Option
 
 	cache, streams cow.Map[string, *Policy]
+	known          known
 }
 
 // For is [Set.Resolve], remembered.

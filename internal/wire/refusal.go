@@ -43,6 +43,8 @@ var Refusals = map[engine.Reason]Refusal{
 		"send one key of 1 to 255 printable ASCII characters, such as a UUID"},
 	engine.KeyReused: {codes.InvalidArgument, http.StatusUnprocessableEntity, Never, 0,
 		"this key was used for a different request; send the first request unchanged, or use a new key for a new operation"},
+	engine.KeyCancelled: {codes.FailedPrecondition, http.StatusGone, Never, 0,
+		"this key was cancelled before it took effect; use a new key for a new operation"},
 	engine.InProgress: {codes.Unavailable, http.StatusConflict, Soon, 500 * time.Millisecond,
 		"an earlier attempt is still running; retry with the same key"},
 	engine.StoreUnavailable: {codes.Unavailable, http.StatusServiceUnavailable, Soon, 0,

@@ -22,6 +22,10 @@ func TestRollout(t *testing.T) {
 	today := buildToday(t)
 	redis, postgres := servertest.Redis(t), servertest.Postgres(t, "fsync=off")
 	for release, old := range binaries {
+		t.Run(release+"/cancelled", func(t *testing.T) {
+			t.Parallel()
+			meetCancelledKeys(t, old, release, redis.Addr)
+		})
 		for _, store := range []string{"redisstore", "pgstore", "tiered"} {
 			for _, encrypt := range []string{"encrypt=false", "encrypt=true"} {
 				for direction, order := range map[string][2]string{"upgrade": {old, today}, "rollback": {today, old}} {

@@ -33,6 +33,7 @@ var wireContract = map[idempotency.RefusalReason]struct {
 	"KEY_REQUIRED":      {codes.InvalidArgument, ""},
 	"KEY_INVALID":       {codes.InvalidArgument, ""},
 	"KEY_REUSED":        {codes.InvalidArgument, ""},
+	"KEY_CANCELLED":     {codes.FailedPrecondition, ""},
 	"IN_PROGRESS":       {codes.Unavailable, "500"},
 	"STORE_UNAVAILABLE": {codes.Unavailable, ""},
 	"OVERLOADED":        {codes.Unavailable, ""},

@@ -1,0 +1,47 @@
+"""Asks about keys and cancels them, as an app does after a restart.
+
+Usage: keys.py ADDR DESCRIPTOR_SET
+"""
+
+import pathlib
+import sys
+
+import grpc
+from google.protobuf import descriptor_pb2, message_factory
+
+addr, descriptor_set = sys.argv[1:]
+CHARGE = "/payments.v1.Payments/Charge"
+
+# These stand in for the modules that protoc would generate.
+files = descriptor_pb2.FileDescriptorSet.FromString(pathlib.Path(descriptor_set).read_bytes())
+messages = message_factory.GetMessages(files.file)
+channel = grpc.insecure_channel(addr)
+
+
+def call(method, /, caller="shop", metadata=(), **fields):
+    package = method[1:].rsplit(".", 1)[0]
+    name = package + "." + method.rsplit("/", 1)[1]
+    request, response = messages[name + "Request"], messages[name + "Response"]
+    stub = channel.unary_unary(method, request.SerializeToString, response.FromString)
+    return stub(request(**fields), metadata=[("authorization", "Bearer " + caller), *metadata], timeout=30)
+
+
+def charge(key):
+    return call(CHARGE, metadata=[("idempotency-key", key)], amount_cents=4200)
+
+
+def ask(name, key, seconds=0, caller="shop"):
+    status = call("/idempotency.v1.KeyService/" + name, caller, method=CHARGE, key=key, age={"seconds": seconds}).status
+    state = status.DESCRIPTOR.fields_by_name["state"].enum_type.values_by_number[status.state].name
+    return state + " " + messages["payments.v1.ChargeResponse"].FromString(status.response.value).receipt_id
+
+
+charge("paid")
+print("paid:", ask("CancelKey", "paid"))
+print("another caller's:", ask("GetKey", "paid", caller="other"))
+print("a year old:", ask("GetKey", "old", seconds=365 * 86400))
+print("delayed:", ask("CancelKey", "delayed"))
+try:
+    charge("delayed")
+except grpc.RpcError as e:
+    print("its call:", e.code().name)
