@@ -96,7 +96,7 @@ func HeaderScope(name string) func(context.Context) (string, error) {
 			values[i] = strings.TrimSpace(values[i])
 		}
 		values = slices.Compact(values)
-		if len(values) != 1 || values[0] == "" {
+		if len(values) != 1 || values[0] == "" || wire.IsRepeated(values[0]) {
 			return "", status.Errorf(codes.Unauthenticated, "idempotency: the call needs exactly one %s header", name)
 		}
 		return values[0], nil

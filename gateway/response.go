@@ -29,6 +29,10 @@ func markReplay(ctx context.Context, h http.Header) {
 func translateErrors(mux *runtime.ServeMux) {
 	inner := *mux
 	runtime.WithErrorHandler(func(ctx context.Context, _ *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, err error) {
+		// The body has the reason. As a trailer, it would be raw bytes that break an HTTP/1.1 response.
+		if md, ok := runtime.ServerMetadataFromContext(ctx); ok && wire.ReasonIn(err) != "" {
+			md.TrailerMD.Delete("grpc-status-details-bin")
+		}
 		// Wrapping err in a runtime.HTTPStatusError would set the status too, but
 		// would hide the gRPC status from a handler that calls status.Convert.
 		ew := &errorWriter{ResponseWriter: w, ctx: ctx, err: err}
@@ -49,6 +53,9 @@ func (w *errorWriter) WriteHeader(code int) {
 	markReplay(w.ctx, w.Header())
 
 	st := status.Convert(w.err)
+	if reason := wire.ReasonOf(st); reason != "" {
+		w.Header().Set(wire.ReasonHeader, string(reason))
+	}
 	if refusal, retryAfter, ok := wire.HTTPRefusal(st); ok {
 		if retryAfter != "" && w.Header().Get("Retry-After") == "" {
 			w.Header().Set("Retry-After", retryAfter)

@@ -47,7 +47,7 @@ func TestHeadersNeverChangeOnceTheTransportHasThem(t *testing.T) {
 			t.Fatalf("the transport was given\n%v, which became\n%v", transport.copies, transport.given)
 		}
 		for _, h := range transport.given {
-			if !reflect.DeepEqual(h[idempotency.KeyHeader], []string{key}) {
+			if !reflect.DeepEqual(map[string][]string(h)[idempotency.KeyHeader], []string{key}) {
 				t.Errorf("an attempt has the headers %v, want the key %q", h, key)
 			}
 		}

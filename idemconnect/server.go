@@ -15,6 +15,7 @@ import (
 	"net/http"
 
 	"connectrpc.com/connect"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/core"
@@ -137,7 +138,15 @@ func (c *call) runWithoutKey(ctx context.Context) (connect.AnyResponse, error) {
 // Run implements [core.Transport].
 func (c *call) Run(ctx context.Context) (core.Answer, error) {
 	c.header, c.trailer = http.Header{}, http.Header{}
+	returned := false
+	defer func() {
+		if !returned && c.callerInfo != nil { // A recovery sends what a handler had set before its panic.
+			addMetadata(c.callerInfo.ResponseHeader(), appendHeader(nil, c.header))
+			addMetadata(c.callerInfo.ResponseTrailer(), appendHeader(nil, c.trailer))
+		}
+	}()
 	resp, err := c.runWithoutKey(ctx)
+	returned = true
 	a := c.answer(core.Body{})
 	if err == nil {
 		c.msg = resp.Any()
@@ -172,6 +181,7 @@ func (c *call) respond(reply *core.Reply) (connect.AnyResponse, error) {
 		return resp, nil
 	}
 	e := toConnect(reply.Err())
+	header, trailer = metadata.Join(header, reply.FailureHeader), metadata.Join(trailer, reply.FailureTrailer)
 	if c.callerInfo != nil {
 		addMetadata(c.callerInfo.ResponseHeader(), header)
 	} else {

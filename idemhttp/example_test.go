@@ -1,6 +1,7 @@
 package idemhttp_test
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"log"
@@ -39,7 +40,8 @@ func ExampleMiddleware() {
 	// 201 charge 1, replayed: "true"
 }
 
-// A webhook has no Idempotency-Key, but its event has an id.
+// A webhook has no Idempotency-Key, but its event has an id. WithRerun lets a redelivery
+// run after a 500, so the handler's effects belong in steps.
 func ExampleWithKeyFunc() {
 	guard, err := idempotency.New(memstore.New(), idempotency.SharedScope)
 	if err != nil {
@@ -48,21 +50,31 @@ func ExampleWithKeyFunc() {
 	once := idemhttp.Middleware(guard,
 		idemhttp.WithOperation("/webhooks/bank"),
 		idemhttp.WithKeyFunc(func(r *http.Request) (string, error) {
-			var event struct{ ID string }
-			err := json.NewDecoder(r.Body).Decode(&event)
-			return event.ID, err
+			var event struct{ ID any }
+			decoder := json.NewDecoder(r.Body)
+			decoder.UseNumber() // so that a long number keeps its digits
+			if err := decoder.Decode(&event); err != nil || event.ID == nil {
+				return "", err
+			}
+			return fmt.Sprint(event.ID), nil
 		}),
-		idemhttp.WithPolicy(idempotency.WithRequiredKey(), idempotency.WithoutFingerprint(), idempotency.WithTTL(96*time.Hour)),
+		idemhttp.WithPolicy(idempotency.WithRequiredKey(), idempotency.WithoutFingerprint(),
+			idempotency.WithRerun(), idempotency.WithTTL(96*time.Hour)),
 	)
-	handler := once(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
-		call, _ := idempotency.FromContext(r.Context())
-		fmt.Println("handling", call.Key)
+	handler := once(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, err := idempotency.Step(r.Context(), "print", func(ctx context.Context) (int, error) {
+			call, _ := idempotency.FromContext(ctx)
+			return fmt.Println("handling", call.Key)
+		})
+		if err != nil {
+			w.WriteHeader(http.StatusInternalServerError)
+		}
 	}))
 
-	for _, body := range []string{`{"id": "evt_1", "delivery": 1}`, `{"id": "evt_1", "delivery": 2}`, `{"id": "evt_2", "delivery": 1}`} {
+	for _, body := range []string{`{"id": "evt_1", "delivery": 1}`, `{"id": "evt_1", "delivery": 2}`, `{"id": 2, "delivery": 1}`} {
 		handler.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodPost, "/hook", strings.NewReader(body)))
 	}
 	// Output:
 	// handling evt_1
-	// handling evt_2
+	// handling 2
 }

@@ -23,16 +23,22 @@ import (
 // exchange is the [core.Transport] of one request.
 type exchange struct {
 	*config
-	next http.Handler
-	w    http.ResponseWriter
-	r    *http.Request // the server's, which is never changed
+	next      http.Handler
+	keyedNext http.Handler // next, with its recovery watched
+	w         http.ResponseWriter
+	r         *http.Request // the server's, on which only the route is ever set
+	path      string        // r's, which gin changes when it redirects
 
 	body     []byte
 	bodyRead bool
 
-	ran         bool
-	recorder    recorder
-	notExecuted atomic.Bool
+	ran, concluded bool
+	recorder       recorder
+	notExecuted    atomic.Bool
+
+	// What the hooks of watchRecovery have seen.
+	panicked, echoEntered, echoNoRoute atomic.Bool
+	ginHooked, ginErrors               bool
 }
 
 type exchangeKey struct{}
@@ -46,47 +52,63 @@ func (x *exchange) serve(r *http.Request) {
 	// The outer guard has taken the key, so this one's policy would go unheeded.
 	if outer := exchangeOf(r.Context()); outer != nil && outer.ran && outer.r.RequestURI == r.RequestURI {
 		outer.notExecuted.Store(true)
-		writeProblem(x.w, errTwoGuards)
+		x.refuse(x.w, r, errTwoGuards, false)
 		return
 	}
 
-	x.r = r
+	// A key function or a reconciler needs the path values, which such a request does not have.
+	if x.policy.KeyFunc != nil || x.policy.Reconciler != nil {
+		if routers := route(x.next, r); routers != nil {
+			routers.ServeHTTP(x.w, r)
+			return
+		}
+	}
+
+	x.r, x.path = r, r.URL.Path
+	defer x.releaseAfterPanic()
 	ctx := context.WithValue(core.WithTLS(r.Context(), r.TLS), exchangeKey{}, x)
 	reply, guarded := x.guard.Serve(ctx, core.Call{Method: x.name, Policy: x.policy, Transport: x}, wire.HTTPHeaders(r.Header))
+	x.concluded = true
 	if guarded {
+		if !x.ran { // Outer middleware sees the route of a replay too.
+			route(x.next, r)
+		}
 		x.respond(&reply)
 		return
 	}
 	r = x.request(x.guard.Unguarded(ctx))
 	defer x.removeUploads(r)
+	defer copyRoute(x.r, r)
 	if x.policy.Off {
 		r.Header = wire.StripHTTP(r.Header, x.guard.KeyHeader)
 	}
 	x.next.ServeHTTP(x.w, r)
 }
 
+// releaseAfterPanic leaves the response as an outer recovery would find it with no guard.
+func (x *exchange) releaseAfterPanic() {
+	if x.ran && !x.concluded {
+		x.recorder.finish()
+		x.recorder.release()
+	}
+}
+
 // Run implements [core.Transport].
 func (x *exchange) Run(ctx context.Context) (core.Answer, error) {
 	r := x.request(ctx)
 	defer x.removeUploads(r)
+	defer copyRoute(x.r, r)
 	r.Header = wire.StripHTTP(r.Header, x.guard.KeyHeader) // the handler may forward its headers
 
 	x.ran = true
-	x.next.ServeHTTP(x.recorder.open(x.w), r)
-	// A handler often just returns when its context ends. What it has written by then is no answer.
-	cutShort := ctx.Err() != nil && (x.recorder.code == 0 || x.recorder.flushed)
-	code, body := x.recorder.finish()
-	answer := core.Answer{Header: x.recorder.header, Trailer: x.recorder.trailer, Body: core.Body{Type: typeOf(code), Bytes: body}}
-	switch {
-	case x.notExecuted.Load():
-		return answer, core.NotExecuted(x.failure(code, body))
-	case code >= http.StatusBadRequest:
-		return answer, x.failure(code, body)
-	case cutShort:
-		return answer, ctx.Err()
-	default:
-		return answer, nil
+	rec := &x.recorder
+	x.keyedNext.ServeHTTP(rec.open(x.w, x.policy.MaxAnswer), r)
+	rec.finish()
+	answer := core.Answer{Header: rec.header, Trailer: rec.trailer, Body: core.Body{Type: typeOf(rec.status()), Bytes: rec.body.Bytes()}}
+	if rec.sent {
+		answer.Unstorable = fmt.Errorf("the response has %d bytes, over the limit of %d", rec.size, rec.limit)
 	}
+	return answer, x.ending(ctx)
 }
 
 // Request implements [core.Transport].
@@ -95,9 +117,11 @@ func (x *exchange) Request(ctx context.Context, use func(context.Context, any)) 
 		return err
 	}
 	r := x.request(ctx)
-	defer x.removeUploads(r)
-	use(ctx, r)
-	return nil
+	route(x.next, r)
+	return lendRequest(r, func(ctx context.Context, r *http.Request) {
+		defer x.removeUploads(r)
+		use(ctx, r)
+	})
 }
 
 // request returns a copy of the request. If the body has been read, the copy has its own.
@@ -155,8 +179,7 @@ func (x *exchange) Fingerprint() (fingerprint.Sum, error) {
 	if err := x.readBody(); err != nil {
 		return fingerprint.Sum{}, err
 	}
-	digest := digestOf(x.r, x.body, x.policy.NoFingerprint)
-	return fingerprint.Sum{Sorted: digest, GoOrder: digest}, nil
+	return sumOf(x.r, x.body, x.policy.NoFingerprint), nil
 }
 
 // Encode implements [core.Transport].

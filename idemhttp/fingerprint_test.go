@@ -19,7 +19,7 @@ func TestDigestsNeverChange(t *testing.T) {
 	} {
 		r := httptest.NewRequest(http.MethodPost, "/charges?dry=1", nil)
 		r.Header.Set("Content-Type", c.contentType)
-		if digest := digestOf(r, []byte(c.body), false); hex.EncodeToString(digest[:]) != c.want {
+		if digest := sumOf(r, []byte(c.body), false).GoOrder; hex.EncodeToString(digest[:]) != c.want {
 			t.Errorf("%s: got %x, want %s", c.contentType, digest, c.want)
 		}
 	}

@@ -25,17 +25,20 @@ import (
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
-// Middleware returns a middleware that guards requests that have a key.
-// Authentication, compression and panic recovery go outside it. GET, HEAD and
-// OPTIONS pass through untouched.
+// Middleware returns a middleware that guards requests that have a key. Put it directly
+// around a router, once that has its own middleware, or on a route. Authentication goes
+// outside it. GET, HEAD and OPTIONS pass through untouched.
 //
 // A key stands for one request: its method, host name, path, query and body. With
-// any other it gets 422, so it never replays the answer of another route. JSON may
-// differ in spacing and in the order of members, and a multipart form in its
-// boundary. The guard's refusals are application/problem+json.
+// any other it gets 422. JSON may differ in spacing and in the order of members, a
+// query or a form in the order of its names, and a path in spare slashes.
 //
-// A guarded response is held in memory until the handler returns. So Flush sends
-// nothing, 1xx responses are dropped, and Hijack fails with [http.ErrNotSupported].
+// A guarded response is held in memory until the handler returns, or it outgrows
+// [idempotency.WithMaxAnswerSize]. Until then Flush sends nothing. 1xx responses are
+// dropped, and Hijack fails with [http.ErrNotSupported].
+//
+// To see a panic that their recovery hides, it adds a route for the method IDEMHTTP
+// to a gin engine that it wraps, and a last middleware to an echo.
 //
 // Middleware panics if guard is nil or an option is bad, as [http.ServeMux.Handle]
 // does for a bad pattern.
@@ -45,12 +48,13 @@ func Middleware(guard *idempotency.Guard, opts ...Option) func(http.Handler) htt
 		panic(fmt.Errorf("idemhttp: %w", err))
 	}
 	return func(next http.Handler) http.Handler {
+		keyedNext := watchRecovery(next)
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if wire.IsRead(r) || c.policy.Observes() {
 				next.ServeHTTP(w, r)
 				return
 			}
-			(&exchange{config: c, next: next, w: w}).serve(r)
+			(&exchange{config: c, next: next, keyedNext: keyedNext, w: w}).serve(r)
 		})
 	}
 }
@@ -69,6 +73,9 @@ func WithPolicy(opts ...idempotency.Option) Option {
 // read the body, and the handler can read it again. The key is any text of up to
 // 16 KiB. If fn returns "", the header is read after all. An error refuses the
 // request with 400.
+//
+// fn has the request's path values if the middleware is on the route or directly around
+// a ServeMux. If it asks for one anywhere else, the request fails with 500.
 func WithKeyFunc(fn func(*http.Request) (string, error)) Option {
 	var withContext func(context.Context, *http.Request) (string, error)
 	if fn != nil {
@@ -92,6 +99,13 @@ func WithOperation(name string) Option {
 	return func(c *config) { c.name = name }
 }
 
+// WithErrorHandler has fn write the guard's refusals, in place of the default
+// application/problem+json. Idempotent-Reason, Idempotent-Final and Retry-After are set
+// by then, where they apply. A handler's own errors never go to fn.
+func WithErrorHandler(fn func(http.ResponseWriter, *http.Request, Refusal)) Option {
+	return func(c *config) { c.errorHandler = fn }
+}
+
 // NotExecuted says that nothing happened in the handler of r. The caller gets
 // whatever the handler writes, nothing is stored, and a retry runs the handler.
 // If r has no key, it does nothing.
@@ -102,9 +116,10 @@ func NotExecuted(r *http.Request) {
 }
 
 type config struct {
-	name    string
-	maxBody int64
-	options []idempotency.Option
+	name         string
+	maxBody      int64
+	options      []idempotency.Option
+	errorHandler func(http.ResponseWriter, *http.Request, Refusal)
 
 	guard  *core.Guard
 	policy *policy.Policy
@@ -113,7 +128,7 @@ type config struct {
 var operationName = regexp.MustCompile(`^/[^/*\s]+/[^/*\s]+$`)
 
 func newConfig(guard *idempotency.Guard, opts []Option) (*config, error) {
-	c := &config{name: "/http/request", maxBody: 4 << 20}
+	c := &config{name: "/http/request", maxBody: 4 << 20, errorHandler: writeProblem}
 	for _, opt := range opts {
 		if opt == nil {
 			return nil, errors.New("an Option is nil")
@@ -123,6 +138,8 @@ func newConfig(guard *idempotency.Guard, opts []Option) (*config, error) {
 	switch {
 	case guard == nil:
 		return nil, errors.New("the guard is nil")
+	case c.errorHandler == nil:
+		return nil, errors.New("WithErrorHandler: the function is nil")
 	case c.maxBody <= 0:
 		return nil, fmt.Errorf("WithMaxBodySize: %d is not positive", c.maxBody)
 	case !operationName.MatchString(c.name):

@@ -200,6 +200,61 @@ func TestAKeyStandsForOneRequest(t *testing.T) {
 	s.want(s.send("POST /own/b", "first"), 422, "KEY_REUSED", 2)
 }
 
+func TestSpellingsOfARequest(t *testing.T) {
+	const form, multi = "application/x-www-form-urlencoded", "multipart/form-data; boundary=b"
+	parts := func(pairs ...string) (body string) {
+		for pair := range slices.Chunk(pairs, 2) {
+			body += "--b\r\nContent-Disposition: form-data; name=" + pair[0] + "\r\n\r\n" + pair[1] + "\r\n"
+		}
+		return body + "--b--\r\n"
+	}
+	s := serve(t, guarded(), nil)
+	for i, c := range []struct {
+		contentType string
+		a, b        string // the target, or with a content type the body
+		same        bool
+	}{
+		{"", "/?a=1&b=2", "/?b=2&a=1", true},
+		{"", "/?c=3&a=x+y&b=2", "/?b=%32&c=3&a=x%20y", true},
+		{"", "/?a=1&a=2", "/?a=2&a=1", false},
+		{"", "/?a=1&b=2", "/?a=1%26b=2", false},
+		{"", "/?a=1&b=%zz", "/?a=1&b=%yy", false},
+		{"", "/?a=1;b=2", "/?a=1;b=3", false},
+		{"", "/orders/", "//orders", true},
+		{"", "/a%2Fb", "/a/b", false},
+		{form, "c=3&a=1&b=2", "b=2&a=1&c=3", true},
+		{form, "a=1&a=2", "a=2&a=1", false},
+		{form, `{"note":"100%"}`, `{"note":"200%"}`, false},
+		{"text/plain", "a=1&b=2", "b=2&a=1", false},
+		{multi, parts("c", "3", "a", "1", "b", "2"), parts("b", "2", "a", "1", "c", "3"), true},
+		{multi, parts("a", "1", "a", "2"), parts("a", "2", "a", "1"), false},
+		{multi, parts("a", "1", "b", "2"), parts("b", "1", "a", "2"), false},
+	} {
+		send := func(text string) reply {
+			if c.contentType == "" {
+				return s.send("POST "+text, "", "Idempotency-Key", fmt.Sprint(i))
+			}
+			return s.send("POST /", text, "Idempotency-Key", fmt.Sprint(i), "Content-Type", c.contentType)
+		}
+		s.want(send(c.a), 200, "", int32(i+1))
+		if got := send(c.b); (got.status == 200) != c.same || s.runs.Load() != int32(i+1) {
+			t.Errorf("%q then %q got %d", c.a, c.b, got.status)
+		}
+	}
+}
+
+func TestAnAbsoluteTargetMayNameAnotherReplica(t *testing.T) {
+	runs := 0
+	h := guarded()(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { runs++ }))
+	for _, target := range []string{"http://127.0.0.1:1/pay?a=1", "http://127.0.0.1:2/pay?a=1", "/pay?a=1"} {
+		w, r := httptest.NewRecorder(), httptest.NewRequest(http.MethodPost, target, nil)
+		r.Host, r.Header["Idempotency-Key"] = "127.0.0.1", []string{"k"}
+		if h.ServeHTTP(w, r); w.Code != 200 || runs != 1 {
+			t.Errorf("%s got %d after %d runs", target, w.Code, runs)
+		}
+	}
+}
+
 func TestJSON(t *testing.T) {
 	long, deep := strings.Repeat("x", 300), strings.Repeat(`{"a":`, 9000)+"1"+strings.Repeat("}", 9000)
 	s := serve(t, guarded(), nil)
@@ -306,7 +361,7 @@ func TestBreakage(t *testing.T) {
 		}
 		return idempotency.Succeeded(&idemhttp.Response{Status: 201, Header: http.Header{"Location": {"/1"}}, Body: []byte("found")}), nil
 	}))), func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "the bank hung up", http.StatusBadGateway) })
-	s.want(s.send("POST /pay", "b"), 502, `"detail":"POST /pay answered 502: the bank hung up","reason":"OUTCOME_UNKNOWN"`, 1)
+	s.want(s.send("POST /pay", "b"), 502, "the bank hung up", 1)
 	s.want(s.send("POST /pay", "b"), 500, "OUTCOME_UNKNOWN", 1)
 	got := s.send("POST /pay", "b")
 	if s.want(got, 201, "found", 1); got.header.Get("Location") != "/1" || !slices.Equal(asked, []string{"b", "b"}) {
@@ -352,7 +407,7 @@ func TestSettling(t *testing.T) {
 	} {
 		key := fmt.Sprint(i)
 		s.send("POST /", "", "Idempotency-Key", key)
-		s.want(s.send("POST /", "", "Idempotency-Key", key), 501, "OUTCOME_UNKNOWN", int32(i+1))
+		s.want(s.send("POST /", "", "Idempotency-Key", key), 501, "", int32(i+1))
 		if err := guard.Settle(t.Context(), must(guard.Inspect(t.Context(), "shared", "/http/request", key)), c.verdict); err != nil {
 			t.Fatal(err)
 		}
@@ -371,6 +426,7 @@ func TestInProgressAndFirstSent(t *testing.T) {
 	s.want(s.send("POST /", ""), 200, "", 1)
 	old := time.Now().Add(-48 * time.Hour).UTC().Format(http.TimeFormat)
 	s.want(s.send("POST /", "", "Idempotency-Key", "l", "Repeatability-First-Sent", old), 500, "OUTCOME_UNKNOWN", 1)
+	s.want(s.send("POST /", "", "Idempotency-Key", "j", "Repeatability-First-Sent", old+", "+time.Now().UTC().Format(http.TimeFormat)), 500, "OUTCOME_UNKNOWN", 1)
 	s.want(s.send("POST /", "", "Idempotency-Key", "m", "Repeatability-First-Sent", "today"), 400, "not an HTTP date", 1)
 }
 
@@ -414,12 +470,13 @@ func TestMistakesInTheChain(t *testing.T) {
 
 func TestBadOptions(t *testing.T) {
 	for want, opt := range map[string]idemhttp.Option{
-		"WithMaxBodySize": idemhttp.WithMaxBodySize(0),
-		"WithOperation":   idemhttp.WithOperation("orders"),
-		"WithKeyFunc":     idemhttp.WithKeyFunc(nil),
-		"WithTTL":         idemhttp.WithPolicy(idempotency.WithTTL(-1)),
-		"WithKeyHeader":   idemhttp.WithPolicy(idempotency.WithKeyHeader("x")),
-		"WithKeyField":    idemhttp.WithPolicy(idempotency.WithKeyField("id")),
+		"WithMaxBodySize":  idemhttp.WithMaxBodySize(0),
+		"WithOperation":    idemhttp.WithOperation("orders"),
+		"WithErrorHandler": idemhttp.WithErrorHandler(nil),
+		"WithKeyFunc":      idemhttp.WithKeyFunc(nil),
+		"WithTTL":          idemhttp.WithPolicy(idempotency.WithTTL(-1)),
+		"WithKeyHeader":    idemhttp.WithPolicy(idempotency.WithKeyHeader("x")),
+		"WithKeyField":     idemhttp.WithPolicy(idempotency.WithKeyField("id")),
 		"WithReconcile": idemhttp.WithPolicy(idempotency.WithReconcile(func(context.Context, string) (idempotency.Verdict, error) {
 			return idempotency.Verdict{}, nil
 		})),

@@ -3,15 +3,19 @@ package idemhttp
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/felixge/httpsnoop"
 	"google.golang.org/grpc/metadata"
+
+	"github.com/idempotency/idempotency/internal/wire"
 )
 
 // A stored header replaces what outer middleware has set under its name, unless
@@ -24,21 +28,40 @@ const (
 
 var errHijack = fmt.Errorf("idempotency: a request that has a key cannot be hijacked, since its response is stored: %w", http.ErrNotSupported)
 
-// recorder is the writer that a handler sees. It holds the response back until that
-// is known to be the answer.
+// recorder is the writer that a handler sees. It holds the response back until that is
+// known to be the answer, or has outgrown what can be stored.
 type recorder struct {
-	real            http.ResponseWriter
-	outer, live     http.Header // the real writer's, and the handler's
-	code            int
-	header, trailer metadata.MD // as of WriteHeader, and of the handler's return
+	real        http.ResponseWriter
+	limit       int
+	outer, live http.Header // the real writer's, and the handler's
+	code        int         // 0 until the handler writes
+	// started says that the status and the headers can no longer change. A lazy writer, as
+	// gin's is, starts with the body and not at WriteHeader.
+	started, lazy   bool
+	header, trailer metadata.MD // as of the start, and of the handler's return
 	body            bytes.Buffer
+	size            int64  // of all that the handler has written
+	length          string // its Content-Length, as of the start
 	flushed         bool
+
+	writer      frames // the code that has written
+	lateFailure bool   // a 5xx came after the status, as it does from chi's recovery
+
+	// sent says that the response so far has gone to the real writer, as the rest will.
+	// released says that the real writer's headers are in use too.
+	sent, released bool
 }
 
-func (rec *recorder) open(w http.ResponseWriter) http.ResponseWriter {
-	rec.real, rec.outer, rec.live = w, w.Header(), w.Header().Clone()
+func (rec *recorder) open(w http.ResponseWriter, limit int) http.ResponseWriter {
+	rec.real, rec.limit, rec.outer, rec.live = w, limit, w.Header(), w.Header().Clone()
+	_, rec.lazy = w.(interface{ WriteHeaderNow() })
 	return rec
 }
+
+func (rec *recorder) status() int { return cmp.Or(rec.code, http.StatusOK) }
+
+// isBreakage reports whether the status leaves it open what the handler has done.
+func (rec *recorder) isBreakage() bool { return wire.Breakage.Has(wire.CodeOfHTTP(rec.status())) }
 
 // Unwrap gives an [http.ResponseController] the connection's other abilities, such
 // as deadlines, but no way to write past the recorder.
@@ -67,33 +90,75 @@ func (rec *recorder) Unwrap() http.ResponseWriter {
 func (rec *recorder) Header() http.Header { return rec.live }
 
 func (rec *recorder) WriteHeader(code int) {
-	if code < 100 || code > 999 {
+	switch {
+	case code < 100 || code > 999:
 		panic(fmt.Sprintf("idempotency: %d is not an HTTP status", code)) // as net/http would, but before it is stored
-	}
-	if rec.code == 0 && code >= http.StatusOK {
-		rec.code, rec.header = code, rec.changes()
+	case rec.started: // chi's timeout sends its 504 even after a whole response.
+		rec.lateFailure = rec.lateFailure || code >= http.StatusInternalServerError && code != http.StatusGatewayTimeout
+	case code >= http.StatusOK:
+		rec.code = code
+		if !rec.lazy || rec.released {
+			rec.start()
+		}
 	}
 }
 
-func (rec *recorder) start() { rec.WriteHeader(http.StatusOK) }
+func (rec *recorder) start() {
+	if rec.started {
+		return
+	}
+	rec.started, rec.code = true, rec.status()
+	if rec.released {
+		rec.real.WriteHeader(rec.code)
+	} else {
+		rec.header, rec.length, rec.writer = rec.changes(), rec.live.Get("Content-Length"), writerFrames()
+	}
+}
+
+// isShort reports whether the body has fewer bytes than Content-Length says.
+func (rec *recorder) isShort() bool {
+	if rec.length == "" || !bodyAllowed(rec.code) {
+		return false
+	}
+	n, _ := strconv.ParseInt(rec.length, 10, 64)
+	return rec.size < n
+}
+
+func bodyAllowed(code int) bool {
+	return code != http.StatusNoContent && code != http.StatusNotModified
+}
 
 func (rec *recorder) Write(b []byte) (int, error) {
+	if rec.writer&recovery != 0 { // which may be adding its own message
+		rec.writer |= writerFrames() & panicking
+	}
 	rec.start()
+	if !bodyAllowed(rec.code) && len(b) > 0 {
+		return 0, http.ErrBodyNotAllowed
+	}
+	rec.size += int64(len(b))
+	if !rec.sent && rec.size > int64(rec.limit) {
+		rec.send()
+	}
+	if rec.sent {
+		return rec.real.Write(b)
+	}
 	return rec.body.Write(b)
 }
 
 func (rec *recorder) ReadFrom(src io.Reader) (int64, error) {
 	rec.start()
-	return rec.body.ReadFrom(src)
+	return io.Copy(struct{ io.Writer }{rec}, src) // which hides this method
 }
 
-func (rec *recorder) Flush() {
-	rec.start()
-	rec.flushed = true
-}
+func (rec *recorder) Flush() { _ = rec.FlushError() }
 
 func (rec *recorder) FlushError() error {
-	rec.Flush()
+	rec.start()
+	rec.flushed = true
+	if rec.sent {
+		return http.NewResponseController(rec.real).Flush()
+	}
 	return nil
 }
 
@@ -122,8 +187,8 @@ func (rec *recorder) changes() metadata.MD {
 }
 
 // finish is called when the handler has returned.
-func (rec *recorder) finish() (code int, body []byte) {
-	rec.start()
+func (rec *recorder) finish() {
+	rec.header = rec.headerSoFar()
 	add := func(name string, values []string) {
 		if rec.trailer == nil {
 			rec.trailer = metadata.MD{}
@@ -140,18 +205,38 @@ func (rec *recorder) finish() (code int, body []byte) {
 			add(name, values)
 		}
 	}
-	return rec.code, rec.body.Bytes()
+}
+
+// send passes on what has been held back.
+func (rec *recorder) send() {
+	write(rec.real, rec.code, rec.header, rec.trailer, rec.body.Bytes())
+	rec.sent, rec.body = true, bytes.Buffer{}
+	if rec.flushed {
+		rec.Flush()
+	}
+}
+
+// release gives the caller the handler's own response. It follows finish. Whatever is
+// written afterwards goes straight through, such as the error that echo writes last.
+func (rec *recorder) release() {
+	if rec.sent {
+		write(rec.real, 0, nil, rec.trailer, nil)
+	} else {
+		rec.send()
+	}
+	rec.released, rec.live = true, rec.outer
 }
 
 func (rec *recorder) headerSoFar() metadata.MD {
-	if rec.code == 0 {
+	if !rec.started {
 		return rec.changes()
 	}
 	return rec.header
 }
 
-// apply makes recorded changes to the real writer's headers.
-func apply(h http.Header, header, trailer metadata.MD) {
+// write gives w a recorded response, or a part of one. A code of 0 is left out.
+func write(w http.ResponseWriter, code int, header, trailer metadata.MD, body []byte) {
+	h := w.Header()
 	for name, values := range header {
 		if added, ok := strings.CutPrefix(name, addPrefix); ok {
 			h[added] = slices.Concat(h[added], values)
@@ -165,5 +250,14 @@ func apply(h http.Header, header, trailer metadata.MD) {
 		if !isGuards(name) {
 			h[http.TrailerPrefix+name] = slices.Clone(values)
 		}
+	}
+	if code != 0 {
+		w.WriteHeader(code)
+	}
+	if len(body) > 0 {
+		_, _ = w.Write(body) // the caller may have left
+	}
+	for name := range trailer {
+		delete(h, name) // or net/http would send the header's values as trailers too
 	}
 }

@@ -1,10 +1,13 @@
 package idemhttp
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -59,8 +62,12 @@ func codeOf(typeName string) (code int, ok bool) {
 	return code, ok && err == nil && code >= http.StatusOK && code <= 999
 }
 
-func withHTTPStatus(c codes.Code, code int, message string, body []byte) error {
-	return status.ErrorProto(&spb.Status{Code: int32(c), Message: message, Details: []*anypb.Any{{TypeUrl: typeOf(code), Value: body}}})
+// failureBodyType is the second detail of a 5xx whose body was kept.
+const failureBodyType = "http.Body"
+
+func withHTTPStatus(c codes.Code, code int, message string, body []byte, more ...*anypb.Any) error {
+	details := append([]*anypb.Any{{TypeUrl: typeOf(code), Value: body}}, more...)
+	return status.ErrorProto(&spb.Status{Code: int32(c), Message: message, Details: details})
 }
 
 // httpStatusIn undoes withHTTPStatus.
@@ -73,20 +80,13 @@ func httpStatusIn(st *status.Status) (code int, body []byte, ok bool) {
 	return code, details[0].GetValue(), ok
 }
 
-// maxQuoted bounds what is kept of the body of a handler that broke.
-const maxQuoted = 1 << 10
-
-// failure is a handler's response as an error.
-func (x *exchange) failure(code int, body []byte) error {
-	c := cmp.Or(wire.CodeOfHTTP(code), codes.Aborted) // a success, after NotExecuted
-	message := fmt.Sprintf("%s %.300s answered %d", x.r.Method, x.r.URL.EscapedPath(), code)
-	if !wire.Breakage.Has(c) {
-		return withHTTPStatus(c, code, message, body)
+// failureBodyIn returns the body of a handler's 5xx, if st has it.
+func failureBodyIn(st *status.Status) (body []byte, ok bool) {
+	details := st.Proto().GetDetails()
+	if len(details) < 2 || details[1].GetTypeUrl() != failureBodyType {
+		return nil, false
 	}
-	if len(body) > 0 && x.recorder.live.Get("Content-Encoding") == "" {
-		message += ": " + strings.TrimSpace(string(body[:min(len(body), maxQuoted)]))
-	}
-	return withHTTPStatus(c, code, strings.ToValidUTF8(message, "?"), nil)
+	return details[1].GetValue(), true
 }
 
 // The guard's own headers, as net/http spells them.
@@ -97,59 +97,67 @@ var (
 
 // isGuards also keeps what a downstream guard has said out of a proxied response.
 func isGuards(name string) bool {
-	return strings.EqualFold(name, replayedHeader) || strings.EqualFold(name, finalHeader) || name == wire.PushbackTrailer
+	return strings.EqualFold(name, replayedHeader) || strings.EqualFold(name, finalHeader) ||
+		strings.EqualFold(name, wire.ReasonHeader) || name == wire.PushbackTrailer
+}
+
+// isAsWritten reports whether reply stands for what this request's handler has written. The
+// guard may have overruled that, or have kept an earlier run's error in its place.
+func (x *exchange) isAsWritten(reply *core.Reply) bool {
+	rec := &x.recorder
+	code, body, fromHandler := httpStatusIn(reply.Status)
+	switch {
+	case rec.isBreakage():
+		return !reply.Final && (reply.Own || wire.ReasonOf(reply.Status) == engine.OutcomeUnknown)
+	case reply.Status == nil || !reply.Own:
+		return reply.Own
+	case reply.Final:
+		return code == rec.code && bytes.Equal(body, rec.body.Bytes()) && maps.EqualFunc(reply.Header, rec.header, slices.Equal)
+	default:
+		return fromHandler
+	}
 }
 
 // respond sends the guard's reply.
 func (x *exchange) respond(reply *core.Reply) {
-	h := x.w.Header()
-	apply(h, reply.Header, reply.Trailer)
-	code, body, fromHandler := httpStatusIn(reply.Status)
-	switch {
-	case reply.Status == nil:
-		code, _ = codeOf(reply.Type)
-		body = reply.Bytes
-	case wire.ReasonOf(reply.Status) != "":
-		code, body = problem(h, reply.Status)
-	case reply.Own && !reply.Final: // nothing happened
-		code, body = x.recorder.code, x.recorder.body.Bytes()
-	case !fromHandler || !reply.Final:
-		code, body = problem(h, reply.Status)
+	rec := &x.recorder
+	asWritten := x.isAsWritten(reply)
+	if rec.sent {
+		if !asWritten {
+			panic(http.ErrAbortHandler) // so that the caller cannot take what it has for the answer
+		}
+		rec.release()
+		return
+	}
+
+	h, reason := x.w.Header(), wire.ReasonOf(reply.Status)
+	if reason != "" {
+		h.Set(wire.ReasonHeader, string(reason))
+	}
+	if asWritten {
+		if reply.Final {
+			h[finalHeader] = []string{strconv.Itoa(rec.status())}
+		}
+		rec.release()
+		return
 	}
 	if reply.Replayed {
 		h[replayedHeader] = []string{"true"}
 	}
+	code, body, fromHandler := httpStatusIn(reply.Status)
+	header, trailer := reply.Header, reply.Trailer
+	switch failureBody, broke := failureBodyIn(reply.Status); {
+	case reply.Status == nil:
+		code, _ = codeOf(reply.Type)
+		body = reply.Bytes
+	case broke:
+		header, trailer, body = reply.FailureHeader, reply.FailureTrailer, failureBody
+	case reason != "" || !fromHandler || !reply.Final:
+		x.refuse(x.w, x.r, reply.Status, reply.Final)
+		return
+	}
 	if reply.Final {
 		h[finalHeader] = []string{strconv.Itoa(code)}
 	}
-	x.w.WriteHeader(code)
-	_, _ = x.w.Write(body) // the caller may have left
-}
-
-// problem sets the headers of an error in the form of RFC 9457, and returns the rest.
-func problem(h http.Header, st *status.Status) (code int, body []byte) {
-	code, _, ok := httpStatusIn(st)
-	if refusal, retryAfter, refused := wire.HTTPRefusal(st); !ok && refused {
-		code = refusal
-		if retryAfter != "" {
-			h.Set("Retry-After", retryAfter)
-		}
-	} else if !ok {
-		code = wire.HTTPStatus(st.Code())
-	}
-	h.Set("Content-Type", "application/problem+json")
-	h.Set("X-Content-Type-Options", "nosniff")
-	body, _ = json.Marshal(struct { // which cannot fail
-		Title  string        `json:"title,omitempty"`
-		Status int           `json:"status"`
-		Detail string        `json:"detail"`
-		Reason engine.Reason `json:"reason,omitempty"`
-	}{http.StatusText(code), code, st.Message(), wire.ReasonOf(st)})
-	return code, append(body, '\n')
-}
-
-func writeProblem(w http.ResponseWriter, st *status.Status) {
-	code, body := problem(w.Header(), st)
-	w.WriteHeader(code)
-	_, _ = w.Write(body) // the caller may have left
+	write(x.w, code, header, trailer, body)
 }

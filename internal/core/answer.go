@@ -78,6 +78,8 @@ func newEncoder(a Answer, limit int, encrypted bool) *encoder {
 	bodySize := len(a.Bytes) + proto.Size(a.Message)
 	e.size = 16 + len(a.Type) + bodySize + proto.Size(e.status) + metadataSize(e.header) + metadataSize(e.trailer)
 	switch {
+	case e.err != nil:
+		e.size = 0
 	case bodySize > limit:
 		e.size, e.err = 0, fmt.Errorf("the response has %d bytes, over the limit of %d", bodySize, limit)
 	case e.size > limit+metadataAllowance:

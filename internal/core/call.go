@@ -85,8 +85,11 @@ func (c *call) Run(a *engine.Attempt) (engine.Return, engine.Answer) {
 		c.overruled, answer.Header, answer.Trailer = true, nil, nil
 	}
 	// Only a stream keeps its body beside an error, and only if that error is its answer.
-	if answer.Status != nil && (!answer.Stream || ret != engine.DefiniteError) {
+	switch {
+	case answer.Status != nil && ret != engine.DefiniteError:
 		answer.Body = Body{}
+	case answer.Status != nil && !answer.Stream:
+		answer.Body = Body{Unstorable: answer.Unstorable}
 	}
 	c.own = answer
 	return ret, c.encoder(answer)
@@ -182,7 +185,7 @@ func endingEvent(res engine.Result) engine.Event {
 func (c *call) replyOwn(res engine.Result) Reply {
 	r, e := Reply{Answer: c.own, Own: !c.overruled, Final: res.Ending == engine.Answered || res.Ending == engine.Completed, errorIDs: c.own.Trailer[errorIDsTrailer]}, endingEvent(res)
 	if res.Ending.Unknown() {
-		r.Answer = Answer{Status: unknownStatus(res.Cause, c.own.Status)}
+		r.setUnknown(res.Cause, c.own)
 	}
 	e.Size = res.Size()
 	return c.end(r, e)
@@ -235,7 +238,7 @@ func (c *call) refuseUnknown(res engine.Result) Reply {
 	e.Cause, e.NeedsOperator = res.Cause, res.NeedsOperator
 	reply := Reply{Answer: Answer{Status: r.status}}
 	if a, err := DecodeAnswer(res.Answer); err == nil && a.Status != nil {
-		reply.Status, reply.errorIDs = unknownStatus(res.Cause, a.Status), a.Trailer[errorIDsTrailer]
+		reply.setUnknown(res.Cause, a)
 	}
 	return c.end(reply, e)
 }

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/idempotency/idempotency/internal/callctx"
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/wire"
 	"github.com/idempotency/idempotency/store"
@@ -42,7 +43,7 @@ func Keyless(ctx context.Context) context.Context { return &keylessContext{Conte
 // innermost returns whichever is nearer in ctx, an attempt or a keyless call, or neither.
 func innermost(ctx context.Context) (*engine.Attempt, *keylessContext) {
 	a := engine.AttemptFrom(ctx)
-	if k, ok := ctx.Value(keylessKey{}).(*keylessContext); ok && engine.AttemptFrom(k) == a {
+	if k, ok := callctx.Value(ctx, keylessKey{}).(*keylessContext); ok && engine.AttemptFrom(k) == a {
 		return nil, k
 	}
 	return a, nil

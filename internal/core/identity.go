@@ -23,7 +23,7 @@ func (g *Guard) keyOf(ctx context.Context, in Call, h wire.Headers) (string, *re
 	if p.Err != nil {
 		return "", failure(codes.Internal, "bad policy for "+p.Err.Error(), p.Err)
 	}
-	values := g.SentKeys(h)
+	values, splitErr := wire.SplitKeys(g.SentKeys(h))
 	if p.KeyFunc != nil || p.KeyField != 0 {
 		var made string
 		var keyErr error
@@ -45,6 +45,8 @@ func (g *Guard) keyOf(ctx context.Context, in Call, h wire.Headers) (string, *re
 		}
 	}
 	switch key, err := wire.ParseKeys(values); {
+	case splitErr != nil:
+		return "", unusableKey(splitErr.Error())
 	case err != nil:
 		return "", badKey(engine.KeyInvalid, err.Error())
 	case key == "" && p.Required:

@@ -22,6 +22,9 @@ type Reply struct {
 	Own bool
 	// Replayed says that it is another attempt's, and Final that a retry would get the same.
 	Replayed, Final bool
+	// These are what a handler had set when it broke, if Status is its own error. [Reply.Metadata]
+	// leaves them out, as it does for any refusal.
+	FailureHeader, FailureTrailer metadata.MD
 
 	retryAfter  time.Duration
 	notExecuted bool
@@ -112,6 +115,14 @@ func (r *refusal) event() engine.Event {
 		e.Why = "the call could not be identified" // the message may be a user's, and quote the request
 	}
 	return e
+}
+
+// setUnknown makes r what a caller gets from a handler that ended with a, and left its key unknown.
+func (r *Reply) setUnknown(cause engine.Cause, a Answer) {
+	r.Answer, r.errorIDs = Answer{Status: unknownStatus(cause, a.Status)}, a.Trailer[errorIDsTrailer]
+	if cause == engine.CauseError {
+		r.FailureHeader, r.FailureTrailer = a.Header, a.Trailer
+	}
 }
 
 // unknownStatus is what a caller gets for a handler's error that left its key unknown.

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/idempotency/idempotency/internal/callctx"
 	"github.com/idempotency/idempotency/internal/wait"
 )
 
@@ -42,7 +43,7 @@ type attemptKey struct{}
 
 // AttemptFrom returns the innermost attempt that ctx comes from, or nil.
 func AttemptFrom(ctx context.Context) *Attempt {
-	a, _ := ctx.Value(attemptKey{}).(*Attempt)
+	a, _ := callctx.Value(ctx, attemptKey{}).(*Attempt)
 	return a
 }
 

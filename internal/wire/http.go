@@ -16,6 +16,9 @@ import (
 // firstSentHeader is from OASIS Repeatable Requests.
 const firstSentHeader = "Repeatability-First-Sent"
 
+// ReasonHeader carries a refusal's reason to an HTTP caller, whatever the body is.
+const ReasonHeader = "Idempotent-Reason"
+
 // IsRead reports whether r's key, if it has one, is to be ignored.
 func IsRead(r *http.Request) bool {
 	return r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions

@@ -162,6 +162,33 @@ func TestSpellingsOfAKey(t *testing.T) {
 	}, "do")
 }
 
+func TestHeaderLinesThatAProxyHasJoined(t *testing.T) {
+	each(t, func(r *rig) {
+		r.scope = idempotency.HeaderScope("X-Tenant")
+		r.start(nil, idempotency.WithTTL(time.Hour))
+		from := func(tenant, key, age string) request {
+			return request{key: key, header: map[string]string{"x-tenant": tenant, "idempotency-age-ms": age}}
+		}
+		r.want(from("t", "y", "0"), first("receipt 1"))
+		r.want(from("t", `"y", "y"`, "0, 12"), replay("receipt 1"))
+		for _, key := range []string{"y, y", "y,y,y", `y, "y"`, "a,b, a,b", `"y", "z"`} {
+			r.want(from("t", key, "0"), refused(idempotency.ReasonKeyInvalid))
+		}
+		if got := r.call(r.Context(), from("t, t", "y", "0")); got.code != codes.Unauthenticated {
+			r.Errorf("a joined scope got %+v", got)
+		}
+		r.want(from("t", "old", "0,7200000"), refused(idempotency.ReasonOutcomeUnknown))
+		r.wantRuns(1)
+
+		for i, key := range []string{"a,b", "y, z", `"y, y"`, ",,"} {
+			r.want(from("t", key, "0"), first(fmt.Sprint("receipt ", i+2)))
+			if e := must(r.guard.Inspect(r.Context(), "t", r.method, strings.Trim(key, `"`))); e.State != idempotency.StateDone {
+				r.Errorf("the key %s is %s", key, e.State)
+			}
+		}
+	}, "do")
+}
+
 func TestNoKey(t *testing.T) {
 	each(t, func(r *rig) {
 		r.start(nil)
@@ -193,7 +220,7 @@ func TestPolicies(t *testing.T) {
 		r.want(request{key: "l"}, first("receipt 2"))
 		r.want(request{key: "l"}, refused(idempotency.ReasonDuplicate))
 		r.start(nil, idempotency.WithMaxAnswerSize(4))
-		r.want(request{key: "m"}, first("receipt 3"))
+		r.want(request{key: "m"}, outcome{text: "receipt 3", final: r.name != "http"}) // whose headers have gone by then
 		r.want(request{key: "m"}, refused(idempotency.ReasonResultLost))
 		r.wantRuns(3)
 	})

@@ -254,12 +254,15 @@ func serveHTTP(t *testing.T, g *idempotency.Guard, h handler) caller {
 		defer resp.Body.Close()
 		body := must(io.ReadAll(resp.Body))
 		o := outcomeOf(string(body), nil, resp.Header)
+		o.reason = idempotency.RefusalReason(resp.Header.Get("Idempotent-Reason"))
 		if o.code = wire.CodeOfHTTP(resp.StatusCode); resp.Header.Get("Content-Type") == "application/problem+json" {
 			var problem struct{ Detail, Reason string }
 			if err := json.Unmarshal(body, &problem); err != nil {
 				t.Error(err)
 			}
-			o.text, o.reason = problem.Detail, idempotency.RefusalReason(problem.Reason)
+			if o.text = problem.Detail; problem.Reason != string(o.reason) {
+				t.Errorf("the body has the reason %q, and the header %q", problem.Reason, o.reason)
+			}
 		}
 		return o
 	}

@@ -1,6 +1,7 @@
 package scenario_test
 
 import (
+	"cmp"
 	"encoding/hex"
 	"encoding/json"
 	"fmt"
@@ -28,6 +29,8 @@ type goldenHTTP struct {
 	Requests map[string]struct {
 		Spellings []goldenRequest
 		Record    string
+		// Written is the record with a second digest, for a request that is not in its normal form.
+		Written string
 	}
 	// Responses has the records of goldenHandlers, for usualHTTPRequest.
 	Responses map[string]string
@@ -78,7 +81,7 @@ func TestGoldenHTTPFingerprints(t *testing.T) {
 		for i, req := range g.Spellings {
 			rig.SimulateCase(t, fmt.Sprint(key, " ", i, " is written"), func(t *testing.T, r *rig.Service) {
 				sendHTTP(r, key, req, noContent)
-				rig.WantEqual(t, "the record", httpRecord(r, key), g.Record)
+				rig.WantEqual(t, "the record", httpRecord(r, key), cmp.Or(g.Written, g.Record))
 			})
 			rig.SimulateCase(t, fmt.Sprint(key, " ", i, " is read"), func(t *testing.T, r *rig.Service) {
 				r.PlantAt(httpID(key), store.Done, rig.Must(hex.DecodeString(g.Record)))
