@@ -18,6 +18,9 @@ func TestDocsShowTheCodeThatRuns(t *testing.T) {
 	for _, tc := range []struct{ page, snippet, file string }{
 		{"stores.md", "(?m)^\\|.*sqlx.*\\| `(.+)` \\|$", "sql_test.go"},
 		{"stores.md", "(?m)^\\| GORM.*\\| `(.+)` \\|$", "sql_test.go"},
+		{"http.md", "(?m)^\\| \\w+ \\| `(server.+?)` \\|", "routing_test.go"},
+		{"http.md", "(?s)```go\n(e.POST.+?)```", "routing_test.go"},
+		{"http.md", "(?s)```go\n((?:func|type) .+?)```", "recipes_test.go"},
 		{"queues.md", "(?s)```go\n(.+?)```", "consumer_test.go"},
 	} {
 		snippets := regexp.MustCompile(tc.snippet).FindAllStringSubmatch(read(t, "../../../docs/"+tc.page), -1)
@@ -25,7 +28,7 @@ func TestDocsShowTheCodeThatRuns(t *testing.T) {
 			t.Errorf("nothing in %s matches %q", tc.page, tc.snippet)
 		}
 		for _, snippet := range snippets {
-			if !strings.Contains(read(t, tc.file), snippet[1]) {
+			if !strings.Contains(strings.ReplaceAll(read(t, tc.file), "\t", ""), strings.ReplaceAll(snippet[1], "\t", "")) {
 				t.Errorf("%s has code that %s lacks:\n%s", tc.page, tc.file, snippet[1])
 			}
 		}
