@@ -40,6 +40,15 @@ func (a *Attempt) DefiniteErrorStands() bool {
 // BeginUndo puts the call's error in its claim. Nothing may be undone unless it succeeds.
 func (a *Attempt) BeginUndo(failure Answer) error {
 	l := a.lease
+	// From now on no step runs again, so a later attempt can get its result only from the store.
+	waiting, stopWaiting := context.WithTimeout(a, l.policy.Lease)
+	defer stopWaiting()
+	for _, w := range a.steps.Load().openSaves() {
+		w.await(waiting)
+		if !w.isOver() {
+			return errEarlierStepUnsaved
+		}
+	}
 	sealed, err := sealAnswer(a.engine.keys, l.id, Sum{}, failure)
 	if err != nil {
 		return err

@@ -1,0 +1,54 @@
+package scenario_test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc/codes"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/dev/rig"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
+	"github.com/idempotency/idempotency/store"
+)
+
+// charging is a handler that takes a step with an undo, and then goes on with rest.
+// refund runs before the undo's effect, and may fail it.
+func charging(e *rig.Effects, refund func(context.Context) error, rest rig.Action) rig.Action {
+	return func(ctx context.Context, resp *testpb.Response) error {
+		_, err := e.Step(ctx, "charge", nil, idempotency.WithRerun(), idempotency.WithUndo(func(ctx context.Context, _ string) error {
+			if err := refund(ctx); err != nil {
+				return err
+			}
+			e.Add("refund")
+			return nil
+		}, idempotency.WithRerun()))
+		if err != nil {
+			return err
+		}
+		return rest(ctx, resp)
+	}
+}
+
+func refunds(context.Context) error      { return nil }
+func cannotRefund(context.Context) error { return rig.ErrNotTried }
+
+var declining = rig.FailWith(rig.ErrDeclined)
+
+func TestUndoingWaitsForTheResultsThatItNeeds(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a, b := r.Pair(idempotency.WithRerun())
+		a.Store.InjectOnce(store.Done, func(ctx context.Context, _ store.Record, send rig.Send) (store.Record, error) {
+			a.Store.Inject(rig.DropAnswers) // after the list of steps
+			return send(ctx)
+		})
+		r.Script(charging(&e, refunds, declining), charging(&e, refunds, declining))
+		a.Charge("k").WantCode(codes.Unavailable)
+		a.Store.Cut()
+		time.Sleep(2 * rig.DefaultLease)
+		b.Charge("k").WantCode(codes.FailedPrecondition)
+		e.Want(t, "charge", "charge", "refund") // The step allows a rerun.
+	})
+}
