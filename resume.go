@@ -81,7 +81,7 @@ func (c *config) resumables(g *core.Guard) (map[string]engine.Resumable, error) 
 // WithUndo is an option of a [Step], and T is that step's result. If the call ends with a
 // definite error, the undos of the steps that have succeeded run, newest first, before that
 // error becomes the answer. The error is recorded first. A later run of the handler only
-// learns the undos: its finished steps give their results, and no other step runs.
+// learns the undos: steps give their results until it has them all, and no step runs.
 //
 // Each undo is a step, named as its step with "%undo" after it. It has an ID of its own, and
 // opts are its options, such as [WithRerun] or [WithReconcile]. Only success finishes it: a

@@ -70,7 +70,7 @@ func Step(ctx context.Context, a *engine.Attempt, name string, fn Function, opts
 	if err != nil {
 		return Reply{}, Misuse("Step %q: %v", name, err)
 	}
-	if !outer.undos.beginStep(undo != nil) {
+	if !outer.undos.beginStep(undo != nil, a.UndoCount()) {
 		return Reply{}, &ResultError{status: wire.StatusOf(errBeingUndone), didNothing: true}
 	}
 	var finished *Undo

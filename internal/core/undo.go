@@ -58,10 +58,12 @@ type undos struct {
 	list    []*Undo // of steps that have succeeded, oldest first
 }
 
-func (u *undos) beginStep(hasUndo bool) bool {
+// beginStep reports whether a step may begin. toLearn is [engine.Attempt.UndoCount]. A run that
+// has learnt them all takes no further step, since a crash would leave even its claim in doubt.
+func (u *undos) beginStep(hasUndo bool, toLearn int) bool {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.closed {
+	if u.closed || toLearn > 0 && len(u.list) >= toLearn {
 		return false
 	}
 	u.used = u.used || hasUndo
@@ -106,12 +108,15 @@ const maxUndoError = 32 << 10
 // earlier one. It returns that error once they have all succeeded, and until then an error
 // that is no answer. Any other ending is returned as it is.
 func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine.Return, Answer) {
+	list := c.undos.newestFirst()
 	recorded, err := a.Undoing()
 	switch {
 	case err != nil:
 		return c.notUndone(engine.Overruled, err)
 	case recorded != nil && c.stops.overruling() != nil:
 		return c.notUndone(engine.Overruled, nil)
+	case len(list) < a.UndoCount():
+		return c.notUndone(engine.Breakage, errors.New("this run did not reach every step that has an undo"))
 	case recorded != nil:
 		answer, err = DecodeAnswer(recorded)
 		if err != nil {
@@ -119,21 +124,22 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 		}
 	case ret != engine.DefiniteError || !a.DefiniteErrorStands():
 		return ret, answer
-	}
-
-	list := c.undos.newestFirst()
-	if ret, err := checkAllKnown(a, list); err != nil {
-		return c.notUndone(ret, err)
-	}
-	if recorded == nil && len(list) > 0 {
+	default:
+		if ret, err := checkAllKnown(a, list); err != nil {
+			return c.notUndone(ret, err)
+		}
+		if len(list) == 0 {
+			return ret, answer
+		}
 		if size := c.encoder(answer).Size(); size == 0 || size > maxUndoError {
 			text := answer.Status.Message()
 			answer = Answer{Status: status.New(answer.Status.Code(), strings.ToValidUTF8(text[:min(len(text), 1<<10)], "?"))}
 		}
-		if err := a.BeginUndo(c.encoder(answer)); err != nil {
+		if err := a.BeginUndo(c.encoder(answer), len(list)); err != nil {
 			return c.notUndone(engine.Overruled, errors.New("its error could not be recorded"))
 		}
 	}
+
 	for _, u := range list {
 		s := &step{Function: undoFunction(u.Run), outer: c, name: engine.StepName{Name: u.step.Name, Undo: true}}
 		if _, err := s.run(a, a, u.policy); err != nil {

@@ -47,6 +47,7 @@ const (
 	noteReported              // as noteBlocked
 	noteUndoing               // an answer record
 	noteHadSteps              // any text
+	noteUndoCount             // a number
 )
 
 // unchecked is the data of a released record whose writer does not know that
@@ -153,7 +154,8 @@ type carried struct {
 	// reported is the value of blocked when a server said that it had given up.
 	reported string
 	// undoing is the definite error that the call has ended with. Its steps are being undone.
-	undoing []byte
+	undoing   []byte
+	undoCount int // how many of them have an undo, whether or not that has run
 }
 
 // series is an attempt that found its key free, and the reruns that follow it.
@@ -232,6 +234,9 @@ func (c *claim) encode(id store.ID) []byte {
 	note(noteBlocked, []byte(c.blocked))
 	note(noteReported, []byte(c.reported))
 	note(noteUndoing, c.undoing)
+	if c.undoCount > 0 {
+		note(noteUndoCount, binary.AppendUvarint(nil, uint64(c.undoCount)))
+	}
 	if c.hadSteps {
 		note(noteHadSteps, []byte{1})
 	}
@@ -283,6 +288,8 @@ func decodeClaim(id store.ID, data []byte) (claim, error) {
 			c.reported = string(text.Rest())
 		case noteUndoing:
 			c.undoing = text.Rest()
+		case noteUndoCount:
+			c.undoCount = int(text.Number())
 		case noteForgotten:
 			c.forgotten = true
 		case noteResultType:

@@ -12,8 +12,9 @@ import (
 
 // A call that ends with a definite error undoes its steps before that error is its answer.
 // The error goes into the claim first. Every later attempt finds it there, and runs the
-// handler only to learn the undos, so the call never goes forward again. Each undo is a
-// step, which the index lists before the step that it undoes can run.
+// handler only to learn the undos, so the call never goes forward again. The claim also says
+// how many undos there are to learn. Each undo is a step, which the index lists before the
+// step that it undoes can run.
 
 // Undoing returns the error that the call is being undone for, or nil if it is not.
 func (a *Attempt) Undoing() ([]byte, error) {
@@ -23,6 +24,17 @@ func (a *Attempt) Undoing() ([]byte, error) {
 	}
 	_, answer, err := openAnswer(a.engine.keys, l.id, l.claim.undoing)
 	return answer, err
+}
+
+// UndoCount returns how many steps the call has to undo in all, or 0 if it is not being undone.
+func (a *Attempt) UndoCount() int {
+	l := a.lease
+	if l == nil {
+		return 0
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.claim.undoCount
 }
 
 func (l *lease) isUndoing() bool {
@@ -37,8 +49,9 @@ func (a *Attempt) DefiniteErrorStands() bool {
 	return endingFor(ret, runFacts{cancelled: a.cancelled()}) == Answered
 }
 
-// BeginUndo puts the call's error in its claim. Nothing may be undone unless it succeeds.
-func (a *Attempt) BeginUndo(failure Answer) error {
+// BeginUndo puts the call's error and the number of its undos in its claim. Nothing may be
+// undone unless it succeeds.
+func (a *Attempt) BeginUndo(failure Answer, count int) error {
 	l := a.lease
 	// From now on no step runs again, so a later attempt can get its result only from the store.
 	waiting, stopWaiting := context.WithTimeout(a, l.policy.Lease)
@@ -54,7 +67,7 @@ func (a *Attempt) BeginUndo(failure Answer) error {
 		return err
 	}
 	l.mu.Lock()
-	l.claim.undoing = sealed
+	l.claim.undoing, l.claim.undoCount = sealed, count
 	l.data = l.claim.encode(l.id)
 	l.mu.Unlock()
 

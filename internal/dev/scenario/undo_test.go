@@ -52,3 +52,35 @@ func TestUndoingWaitsForTheResultsThatItNeeds(t *testing.T) {
 		e.Want(t, "charge", "charge", "refund") // The step allows a rerun.
 	})
 }
+
+func TestARunThatUndoesClaimsNoFurtherStep(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a, b := r.Pair(idempotency.WithRerun())
+		r.Script(charging(&e, cannotRefund, declining), charging(&e, cannotRefund, func(ctx context.Context, resp *testpb.Response) error {
+			a.Store.InjectOnce(store.Held, func(ctx context.Context, _ store.Record, send rig.Send) (store.Record, error) {
+				defer a.Store.Cut()
+				return send(ctx)
+			})
+			defer a.Store.Cut()
+			return e.Steps("ship")(ctx, resp)
+		}), charging(&e, refunds, e.Steps("ship")))
+		a.Charge("k").WantCode(codes.Unavailable)
+		a.Charge("k")
+		time.Sleep(2 * rig.DefaultLease)
+		rig.WantText(t, b.Charge("k").WantCode(codes.FailedPrecondition).Err, rig.ErrDeclined.Error())
+		e.Want(t, "charge", "refund")
+	})
+}
+
+func TestARunThatMissesAnUndoDoesNotEndTheCall(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		r.Script(charging(&e, cannotRefund, declining), declining, charging(&e, refunds, declining))
+		a.Charge("k").WantCode(codes.Unavailable)
+		rig.WantText(t, a.Charge("k").Err, "did not reach")
+		a.Charge("k").WantCode(codes.FailedPrecondition)
+		e.Want(t, "charge", "refund")
+	})
+}
