@@ -125,7 +125,7 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 	case ret != engine.DefiniteError || !a.DefiniteErrorStands():
 		return ret, answer
 	default:
-		if ret, err := checkAllKnown(a, list); err != nil {
+		if ret, err := checkAllReached(a); err != nil {
 			return c.notUndone(ret, err)
 		}
 		if len(list) == 0 {
@@ -149,22 +149,19 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 	return engine.DefiniteError, answer
 }
 
-// checkAllKnown fails if an earlier run has taken a step whose undo this run has not learnt of.
-func checkAllKnown(a *engine.Attempt, known []*Undo) (engine.Return, error) {
-	earlier, err := a.EarlierStepsToUndo()
+// checkAllReached fails if an earlier run got further than this one. To undo the call would
+// then leave that step's effect in place, whether or not the step has an undo.
+func checkAllReached(a *engine.Attempt) (engine.Return, error) {
+	unreached, err := a.UnreachedSteps()
 	switch {
 	case errors.Is(err, engine.ErrNotSure):
 		return engine.NeedsOperator, errors.New("its steps have expired")
 	case err != nil:
 		return engine.Overruled, errors.New("its earlier steps could not be read")
 	}
-	paths := map[string]bool{}
-	for _, u := range known {
-		paths[u.step.Paths("")[0]] = true
-	}
-	for _, step := range earlier {
+	for _, step := range unreached {
 		stored, _ := DecodeAnswer(step.Answer)
-		if failed := step.State == engine.StateDone && stored.Status != nil; !failed && !paths[step.Step] {
+		if failed := step.State == engine.StateDone && stored.Status != nil; !failed {
 			return engine.Breakage, fmt.Errorf("this run did not reach step %q, which an earlier run has taken", step.Step)
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -89,9 +90,9 @@ func (a *Attempt) BeginUndo(failure Answer, count int) error {
 	return nil
 }
 
-// EarlierStepsToUndo returns the steps that earlier attempts have begun, and whose undos have
-// not finished. The error is an [ErrNotSure] if they can no longer be known.
-func (a *Attempt) EarlierStepsToUndo() ([]Entry, error) {
+// UnreachedSteps returns the outermost steps that earlier attempts have begun and this one has
+// not, if the call has anything to undo. The error is an [ErrNotSure] if they can no longer be known.
+func (a *Attempt) UnreachedSteps() ([]Entry, error) {
 	l := a.lease
 	if !l.takeover {
 		return nil, nil
@@ -102,13 +103,24 @@ func (a *Attempt) EarlierStepsToUndo() ([]Entry, error) {
 	if hadSteps && l.series.known() && time.Since(l.series.since) >= l.policy.TTL {
 		return nil, fmt.Errorf("%w: %w", ErrNotSure, errStepsExpired)
 	}
-	return a.engine.stepsToUndo(a, l.store, a.Identity, l.id)
+	listed, open, err := a.engine.stepsToUndo(a, l.store, a.Identity, l.id)
+	if err != nil || len(open) == 0 {
+		return nil, err
+	}
+	s := a.stepsOfCall()
+	s.mu.Lock()
+	unreached := slices.DeleteFunc(listed, func(path string) bool { return a.usedPaths[path] || IsUndo(path) || strings.Contains(path, "/") })
+	s.mu.Unlock()
+	steps, err := a.engine.getSteps(a, l.store, a.Identity, l.id, unreached)
+	return slices.DeleteFunc(steps, func(step Entry) bool { return step.State == StateAbsent }), err
 }
 
-func (e *Engine) stepsToUndo(ctx context.Context, st storeClient, key Identity, id store.ID) (open []Entry, _ error) {
-	listed, err := e.readIndex(ctx, st, id)
+// stepsToUndo returns the paths that a call's index lists, and the steps that have begun and
+// whose undos have not finished.
+func (e *Engine) stepsToUndo(ctx context.Context, st storeClient, key Identity, id store.ID) (listed []string, open []Entry, err error) {
+	listed, err = e.readIndex(ctx, st, id)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	var pairs []string
 	for _, path := range listed {
@@ -122,7 +134,7 @@ func (e *Engine) stepsToUndo(ctx context.Context, st storeClient, key Identity, 
 			open = append(open, step)
 		}
 	}
-	return open, err
+	return listed, open, err
 }
 
 // checkNothingToUndo turns a reconciler's answer into "cannot tell" if it would end the call
@@ -131,7 +143,7 @@ func (c *call) checkNothingToUndo(v Verdict) (Verdict, error) {
 	if v.Code == 0 && c.seen.claim.undoing == nil {
 		return v, nil
 	}
-	open, err := c.engine.stepsToUndo(c.ctx, c.store, c.Identity, c.id)
+	_, open, err := c.engine.stepsToUndo(c.ctx, c.store, c.Identity, c.id)
 	if len(open) > 0 || v.Code == 0 {
 		v = Verdict{Finding: CannotTell}
 	}

@@ -84,3 +84,18 @@ func TestARunThatMissesAnUndoDoesNotEndTheCall(t *testing.T) {
 		e.Want(t, "charge", "refund")
 	})
 }
+
+func TestAnOrderThatHasShippedIsNotRefundedByARunThatFailsEarlier(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		r.Script(charging(&e, refunds, func(ctx context.Context, resp *testpb.Response) error {
+			rig.WantEqual(t, "shipping", e.Steps("ship")(ctx, resp), nil)
+			return rig.ErrStoreCut
+		}), charging(&e, refunds, declining), charging(&e, refunds, e.Steps("ship")))
+		a.Charge("k")
+		rig.WantText(t, a.Charge("k").Err, `did not reach step "ship"`)
+		a.Charge("k").WantFresh(3)
+		e.Want(t, "charge", "ship")
+	})
+}
