@@ -57,6 +57,7 @@ type lease struct {
 	commits   [][]byte      // the records that the handler has passed to its transactions
 	completed bool          // the handler has called Complete, whether or not that reached a transaction
 	taken     []byte        // the last of them, if its transaction took it
+	hasUndos  bool          // the handler has begun a step that has an undo
 	renewals  int           // that succeeded
 	timer     *time.Timer
 	// renewed is when the last good write of the claim was sent. The store starts
@@ -150,13 +151,20 @@ func answerTTL(p *Policy, expires time.Time) time.Duration {
 	return max(time.Until(expires), time.Millisecond)
 }
 
-// restored is the key as it was before the claim.
+// restored is the key as it was before the claim. After a step with an undo, it does not go
+// back to its earlier owner, whose late error would end the call without that undo.
 func (l *lease) restored() store.Record {
-	if prev := l.replaced; prev.State == store.Held {
-		prev.TTL = max(prev.TTL, time.Millisecond)
-		return prev
+	prev := l.replaced
+	if prev.State != store.Held {
+		return released(l.owner)
 	}
-	return released(l.owner)
+	prev.TTL = max(prev.TTL, time.Millisecond)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.hasUndos {
+		prev.Version = newVersion(l.owner)
+	}
+	return prev
 }
 
 func released(by store.Token) store.Record {

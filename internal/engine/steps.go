@@ -95,6 +95,9 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 	if err != nil {
 		return Result{}, err
 	}
+	if name.HasUndo {
+		s.call.lease.noteUndo()
+	}
 	req.Identity = a.Identity
 	req.Step = path
 
@@ -105,7 +108,7 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 	listed := s.index.list(ctx, paths, again)
 	c.steps, c.stepHistory = s, func() history {
 		h := listed()
-		h.unreadable = name.Correction > 0
+		h.unreadable, h.err = name.Correction > 0, cmp.Or(h.err, s.call.lease.checkNotUndoneElsewhere())
 		return h
 	}
 	a.engine.admission.hold()

@@ -44,6 +44,25 @@ func (l *lease) isUndoing() bool {
 	return l.claim.undoing != nil
 }
 
+func (l *lease) noteUndo() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.hasUndos = true
+}
+
+// checkNotUndoneElsewhere fails if another attempt may be undoing the call. It comes after a
+// step's claim: if the call's lease is still alive, then whoever takes it over finds that claim.
+// The handler's cancellation is not enough, since a process that was frozen learns of it late.
+func (l *lease) checkNotUndoneElsewhere() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	mayBeTakenOver := l.policy.Recovery != Refuse && l.answer == nil && l.taken == nil
+	if l.hasUndos && mayBeTakenOver && (l.state != holding || time.Since(l.renewed) >= l.policy.Lease) {
+		return errLapsed
+	}
+	return nil
+}
+
 // DefiniteErrorStands reports whether a definite error would now be the attempt's answer.
 func (a *Attempt) DefiniteErrorStands() bool {
 	ret := applyDownstreamDoubt(DefiniteError, a.downstream.Load().doubt())

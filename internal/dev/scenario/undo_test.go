@@ -99,3 +99,33 @@ func TestAnOrderThatHasShippedIsNotRefundedByARunThatFailsEarlier(t *testing.T) 
 		e.Want(t, "charge", "ship")
 	})
 }
+
+func TestAnAttemptThatHasLostItsKey(t *testing.T) {
+	rig.SimulateCase(t, "does not ship what another has refunded", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a, b := r.Pair(idempotency.WithRerun())
+		call := a.Begin("k")
+		rig.WantEqual(t, "the charge", charging(&e, refunds, rig.FailWith(nil))(call.Ctx, nil), nil)
+		a.Store.Cut()
+		time.Sleep(2 * rig.DefaultLease)
+		r.Script(charging(&e, refunds, declining))
+		b.Charge("k").WantCode(codes.FailedPrecondition)
+		a.Store.Restore()
+		_, _ = e.Step(context.WithoutCancel(call.Ctx), "ship", nil) // as if it had not been told yet
+		e.Want(t, "charge", "refund")
+	})
+	rig.SimulateCase(t, "cannot fail a call that another has taken further", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a, b := r.Pair(idempotency.WithRerun())
+		call := a.Begin("k")
+		a.Store.Cut()
+		call.Finish(rig.ErrDeclined)
+		time.Sleep(2 * rig.DefaultLease)
+		r.Script(charging(&e, refunds, rig.FailWith(rig.ErrNotTried)), charging(&e, refunds, declining))
+		b.Charge("k")
+		a.Store.Restore()
+		a.AwaitSaves()
+		b.Charge("k").WantCode(codes.FailedPrecondition)
+		e.Want(t, "charge", "refund")
+	})
+}
