@@ -56,15 +56,20 @@ func (g *Guard) Resumable(p *policy.Policy, resumer Resumer) engine.Resumable {
 	}}
 }
 
-// timeLimited gives a resumed run a lease and a grace period, since it has no caller to
-// give it a deadline.
+// limitResumed gives a resumed handler or undo a lease and a grace period, since it has no
+// caller to give it a deadline.
+func limitResumed(ctx context.Context, p *policy.Policy) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(ctx, p.Lease+p.Grace)
+}
+
+// timeLimited is the transport of a resumed run.
 type timeLimited struct {
 	Transport
 	policy *policy.Policy
 }
 
 func (t timeLimited) Run(ctx context.Context) (Answer, error) {
-	ctx, cancel := context.WithTimeout(ctx, t.policy.Lease+t.policy.Grace)
+	ctx, cancel := limitResumed(ctx, t.policy)
 	defer cancel()
 	answer, err := t.Transport.Run(ctx)
 	if err != nil && wait.Err(ctx) != nil { // It may have been cut off halfway.

@@ -141,12 +141,23 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 	}
 
 	for _, u := range list {
-		s := &step{Function: undoFunction(u.Run), outer: c, name: engine.StepName{Name: u.step.Name, Undo: true}}
-		if _, err := s.run(a, a, u.policy); err != nil {
+		if err := c.runUndo(a, u); err != nil {
 			return c.notUndone(engine.Overruled, fmt.Errorf("the undo of step %q: %w", u.step.Name, err))
 		}
 	}
 	return engine.DefiniteError, answer
+}
+
+func (c *call) runUndo(a *engine.Attempt, u *Undo) error {
+	var ctx context.Context = a
+	if c.resumed {
+		limited, cancel := limitResumed(a, c.policy)
+		defer cancel()
+		ctx = limited
+	}
+	s := &step{Function: undoFunction(u.Run), outer: c, name: engine.StepName{Name: u.step.Name, Undo: true}}
+	_, err := s.run(ctx, a, u.policy)
+	return err
 }
 
 // checkAllReached fails if an earlier run got further than this one. To undo the call would

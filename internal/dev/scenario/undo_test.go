@@ -129,3 +129,21 @@ func TestAnAttemptThatHasLostItsKey(t *testing.T) {
 		e.Want(t, "charge", "refund")
 	})
 }
+
+func TestAResumedUndoThatHangsIsTriedAgain(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(resuming(r)...)
+		hangs := func(ctx context.Context) error {
+			select {
+			case <-ctx.Done():
+			case <-t.Context().Done():
+			}
+			return rig.ErrStoreCut
+		}
+		r.Script(charging(&e, cannotRefund, declining), charging(&e, hangs, declining), charging(&e, refunds, declining))
+		a.Charge("k").WantCode(codes.Unavailable)
+		time.Sleep(10 * time.Minute)
+		e.Want(t, "charge", "refund")
+	})
+}
