@@ -99,7 +99,9 @@ func (c *call) newLease() *lease {
 		// Even a try that does nothing counts, and starts the wait for the next.
 		before := seen.claim
 		before.resumes++
-		l.claim.resumes, l.replaced.Data, l.replaced.Lease = before.resumes, before.encode(c.id), 0
+		before.reported = "" // Whatever was reported has been settled.
+		l.claim.resumes, l.claim.reported = before.resumes, ""
+		l.replaced.Data, l.replaced.Lease = before.encode(c.id), 0
 	}
 	if c.Policy.Recovery != Refuse || seen.state == unfinished {
 		l.claim.series = l.series

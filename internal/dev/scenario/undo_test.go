@@ -2,6 +2,7 @@ package scenario_test
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
@@ -145,5 +146,21 @@ func TestAResumedUndoThatHangsIsTriedAgain(t *testing.T) {
 		a.Charge("k").WantCode(codes.Unavailable)
 		time.Sleep(10 * time.Minute)
 		e.Want(t, "charge", "refund")
+	})
+}
+
+func TestResumingReportsAStepEachTimeThatItNeedsAnOperator(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(resuming(r)...)
+		r.Script(slices.Repeat([]rig.Action{func(ctx context.Context, _ *testpb.Response) error {
+			_, err := e.Step(ctx, "charge", rig.ErrStoreCut)
+			return err
+		}}, 2)...)
+		a.Charge("k")
+		time.Sleep(time.Hour)
+		a.WantSettle(a.Inspect("k", idempotency.StateUnknown).Steps[0], idempotency.NothingHappened(), nil)
+		time.Sleep(time.Hour)
+		rig.WantEqual(t, "reports", countEvents(idempotency.GaveUp, a), 2)
 	})
 }
