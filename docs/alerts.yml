@@ -21,6 +21,27 @@ groups:
           summary: A call may or may not have taken effect, and no retry will settle it.
           description: List the keys with `idemctl unknown --cause {{ $labels.cause }}`, find out what happened, and settle them.
 
+      - alert: IdempotencyResumeGaveUp
+        expr: |
+          sum by (job) (
+            increase(idempotency_events_total{event="gave_up"}[10m]) > 0
+            or (idempotency_events_total{event="gave_up"} > 0
+              unless idempotency_events_total == last_over_time(idempotency_events_total[1d] offset 10m))
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: A call is half done, and no server will resume it without an operator.
+          description: The server's log names the key and any step. Look at it with `idemctl show`, and settle it.
+
+      - alert: IdempotencyCallsUnfinished
+        expr: max by (job) (idempotency_unfinished_age_seconds) > 3600
+        labels:
+          severity: warning
+        annotations:
+          summary: A call has been unfinished for over an hour.
+          description: A dependency is down, or the call always fails. List such calls with `idemctl unknown`.
+
       - alert: IdempotencyReconcilerFailing
         expr: sum by (job) (increase(idempotency_unknown_total{needs="reconciler"}[5m])) > 0
         for: 10m

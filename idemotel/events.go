@@ -19,6 +19,9 @@ var kinds = func() []string {
 	names := []string{
 		string(idempotency.Waited),
 		string(idempotency.TakenOver),
+		string(idempotency.Resumed),
+		string(idempotency.ResumeFailed),
+		string(idempotency.GaveUp),
 		string(idempotency.Settled),
 		string(idempotency.Cancelled),
 		string(idempotency.SaveFailed),

@@ -149,12 +149,16 @@ func (t *Telemetry) collectGuards(o metric.Observer) {
 		sum.PendingSaves += s.PendingSaves
 		sum.DroppedObservations += s.DroppedObservations
 		sum.EvictedNotes += s.EvictedNotes
+		sum.Unfinished += s.Unfinished
+		sum.OldestUnfinished = max(sum.OldestUnfinished, s.OldestUnfinished)
 	}
 	o.ObserveInt64(t.observedDropped, sum.DroppedObservations)
 	o.ObserveInt64(t.observedEvicted, sum.EvictedNotes)
 	o.ObserveInt64(t.running, int64(sum.Running))
 	o.ObserveInt64(t.waiting, int64(sum.Waiting))
 	o.ObserveInt64(t.pendingSaves, int64(sum.PendingSaves))
+	o.ObserveInt64(t.unfinished, int64(sum.Unfinished))
+	o.ObserveInt64(t.oldestUnfinished, int64(sum.OldestUnfinished.Seconds()))
 
 	if len(t.caches) > 0 {
 		worst := tiered.BreakerClosed

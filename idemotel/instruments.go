@@ -15,6 +15,7 @@ type instruments struct {
 	keylessCount, running, waiting, pendingSaves, breaker           metric.Int64Observable
 
 	observedCalls, observedDuplicates, observedDropped, observedEvicted metric.Int64Observable
+	unfinished, oldestUnfinished metric.Int64Observable
 
 	redisUp, redisMemory, redisLimit, redisKeys, redisExpired, redisEvicted metric.Int64Observable
 
@@ -54,6 +55,8 @@ func newInstruments(m metric.Meter) (*instruments, error) {
 	in.running = level("idempotency.handlers.running", "{handler}", "Handlers that hold a key.")
 	in.waiting = level("idempotency.duplicates.waiting", "{call}", "Duplicates that wait for an answer.")
 	in.pendingSaves = level("idempotency.saves.pending", "{write}", "Answers and releases that the store has not yet taken.")
+	in.unfinished = gauge("idempotency.unfinished.calls", "{call}", "Calls that servers are resuming, or have given up on.")
+	in.oldestUnfinished = gauge("idempotency.unfinished.age", "s", "Time since the oldest unfinished call began.")
 
 	in.observedCalls = counter("idempotency.observed.calls", "{call}", "Calls that were only observed, by method, code and what would have happened.")
 	in.observedDuplicates = counter("idempotency.observed.duplicates", "{call}", "Observed calls that repeated one which had, or may have had, an effect.")

@@ -7,6 +7,8 @@ tests:
       - {series: 'idempotency_unknown_total{job="first-unknown",cause="crash",needs="operator"}', values: 0x15 1x30}
       - {series: 'idempotency_unknown_total{job="first-panic",cause="panic",needs="operator"}', values: 0x15 1x30}
       - {series: 'idempotency_unknown_total{job="new-server",cause="crash",needs="operator"}', values: _x15 1x30}
+      - {series: 'idempotency_events_total{job="first-given-up",event="gave_up"}', values: 0x15 1x30}
+      - {series: 'idempotency_unfinished_age_seconds{job="backlog"}', values: 3000+60x20 0x30}
       - {series: 'idempotency_events_total{job="first-save",event="save_failed"}', values: 0x15 1x30}
       - {series: 'idempotency_events_total{job="first-lost",event="result_lost"}', values: 0x15 1x30}
       - {series: 'idempotency_unknown_total{job="reconciler",cause="crash",needs="reconciler"}', values: 0+1x20 20x30}
@@ -48,6 +50,8 @@ tests:
           - {labels: '{alertname="IdempotencyOutcomeUnknown",job="first-panic"}', value: 1}
           - {labels: '{alertname="IdempotencyOutcomeUnknown",job="new-server"}', value: 1}
           - {labels: '{alertname="IdempotencyReconcilerFailing",job="reconciler"}', value: 1}
+          - {labels: '{alertname="IdempotencyResumeGaveUp",job="first-given-up"}', value: 1}
+          - {labels: '{alertname="IdempotencyCallsUnfinished",job="backlog"}', value: 1}
           - {labels: '{alertname="IdempotencyOverloaded",job="overload"}', value: 1}
           - {labels: '{alertname="IdempotencySaveFailed",job="first-save"}', value: 1}
           - {labels: '{alertname="IdempotencyResultLost",job="first-lost"}', value: 1}

@@ -199,11 +199,15 @@ func (c *claim) public(id store.ID) Claim {
 
 // stepsMayHaveExpired reports whether the call may have taken steps that are no longer known.
 func (c *claim) stepsMayHaveExpired() bool {
-	began := c.started
+	return c.Step == "" && (c.hadSteps || c.cause == CauseCrash) && time.Since(c.began()) >= c.ttl
+}
+
+// began is when the call's first attempt did, as far as the claim tells.
+func (c *claim) began() time.Time {
 	if c.series.known() {
-		began = c.series.since
+		return c.series.since
 	}
-	return c.Step == "" && (c.hadSteps || c.cause == CauseCrash) && time.Since(began) >= c.ttl
+	return c.started
 }
 
 func (c *claim) encode(id store.ID) []byte {

@@ -168,8 +168,8 @@ func (r *resumer) findDue(ctx context.Context) (due []store.ID) {
 		}
 		seen[id] = true
 		count++
-		if s.claim.series.since.Before(oldest) {
-			oldest = s.claim.series.since
+		if began := s.claim.began(); began.Before(oldest) {
+			oldest = began
 		}
 		if !underWay && r.isDue(&s) {
 			due = append(due, id)
@@ -289,7 +289,7 @@ func (r *resumer) givesUp(ctx context.Context, st storeClient, id store.ID, s *s
 	e, c := r.engine, s.claim
 	why, step := "", ""
 	switch {
-	case time.Since(c.series.since) >= p.TTL && c.series.known():
+	case time.Since(c.began()) >= p.TTL:
 		why, c.blocked = "the call is older than its TTL, so its steps have expired", "!"
 	case s.state != unfinished && !p.mayRerun(c.number):
 		why, c.blocked = "the call has used up its reruns", "!"

@@ -134,6 +134,15 @@ func TestResumingGivesUpOnce(t *testing.T) {
 		time.Sleep(time.Minute)
 		b.Charge("k").WantReplay(3)
 	})
+	rig.SimulateCase(t, "at a call that the store has forgotten", func(t *testing.T, r *rig.Service) {
+		a := r.Replica(resuming(r)...)
+		r.Script(rig.FailWith(rig.ErrNotTried))
+		a.ChargeIn(aged(t.Context(), "90000000"))
+		time.Sleep(time.Hour)
+		r.WantRuns(1)
+		rig.WantEqual(t, "reports", countEvents(idempotency.GaveUp, a), 1)
+		rig.WantEqual(t, "the age", a.Guard.Stats().OldestUnfinished.Round(time.Hour), 26*time.Hour)
+	})
 	rig.SimulateCase(t, "when the steps expire", func(t *testing.T, r *rig.Service) {
 		a, b := r.Pair(resuming(r, idempotency.WithTTL(time.Minute))...)
 		a.LeaveUnknown("k")
