@@ -128,9 +128,11 @@ func TestLossIsCounted(t *testing.T) {
 	r.scrape(t).expect(t, samples{`idempotency_events_total{event="records_lost"}`: 0})
 
 	check(t, rdb.FlushAll(t.Context()).Err())
-	for range 2 {
+	// A replay need not wait until the store has reported the loss.
+	for start := time.Now(); r.scrape(t)[`idempotency_events_total{event="records_lost"}`] == 0 && time.Since(start) < time.Minute; {
 		r.call(t.Context(), charge, "k", 1, succeed)
 	}
+	r.call(t.Context(), charge, "k", 1, succeed)
 	r.scrape(t).expect(t, samples{
 		`idempotency_events_total{event="records_lost"}`: 1,
 		`idempotency_events_total{event="executed"}`:     1,
