@@ -3,6 +3,7 @@ package idemotel_test
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -19,6 +20,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/idemotel"
 	"github.com/idempotency/idempotency/internal/dev/servers"
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
@@ -118,10 +120,19 @@ func hasData(t *testing.T, prometheus, query string) bool {
 	return slices.ContainsFunc(answer.Data.Result, func(sample struct{ Value [2]any }) bool { return sample.Value[1] != "NaN" })
 }
 
+// The queries of the roll-out guide are run too.
 func TestEveryDashboardQueryHasData(t *testing.T) {
 	binary, queries := servertest.Binary(t, "prometheus"), dashboardQueries(t)
 	rdb := connect(t, servertest.Redis(t).Addr)
 	r := newRig(t, tiered.New(redisstore.NewCache(rdb), memstore.New()), idemotel.WithRedis(rdb))
+	observing, err := r.telemetry.NewGuard(memstore.New(), idempotency.SharedScope, idempotency.WithObserveOnly())
+	check(t, err)
+	rollout, err := os.ReadFile("../docs/rollout.md")
+	check(t, err)
+	for _, match := range regexp.MustCompile("```promql\n(.*)\n").FindAllSubmatch(rollout, -1) {
+		queries = append(queries, string(match[1]))
+	}
+	(&rig{guard: observing}).call(t.Context(), charge, "k", 1, failWith(errors.New("declined")))
 	target := httptest.NewServer(r.metrics)
 	defer target.Close()
 	prometheus := startPrometheus(t, binary, target.Listener.Addr().String())
