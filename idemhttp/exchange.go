@@ -56,6 +56,11 @@ func (x *exchange) serve(r *http.Request) {
 		return
 	}
 
+	if x.policy.Observes() {
+		x.observe(r)
+		return
+	}
+
 	// A key function or a reconciler needs the path values, which such a request does not have.
 	if x.policy.KeyFunc != nil || x.policy.Reconciler != nil {
 		if routers := route(x.next, r); routers != nil {
@@ -144,23 +149,24 @@ func (x *exchange) removeUploads(r *http.Request) {
 // maxReserved is the most memory that a request gets on the word of its Content-Length.
 const maxReserved = 1 << 20
 
+func errBodyTooLarge(limit int64) error {
+	return withHTTPStatus(codes.InvalidArgument, http.StatusRequestEntityTooLarge,
+		fmt.Sprintf("idempotency: the request's body is over the limit of %d bytes, so it did not run", limit), nil)
+}
+
 // readBody's error is a gRPC status.
 func (x *exchange) readBody() error {
 	r := x.r
 	if x.bodyRead || r.Body == nil {
 		return nil
 	}
-	tooLarge := func(limit int64) error {
-		return withHTTPStatus(codes.InvalidArgument, http.StatusRequestEntityTooLarge,
-			fmt.Sprintf("idempotency: the request's body is over the limit of %d bytes, so it did not run", limit), nil)
-	}
 	if r.ContentLength > x.maxBody {
-		return tooLarge(x.maxBody)
+		return errBodyTooLarge(x.maxBody)
 	}
 	buf := bytes.NewBuffer(make([]byte, 0, min(max(r.ContentLength, 0), maxReserved)+bytes.MinRead))
 	if _, err := buf.ReadFrom(http.MaxBytesReader(x.w, r.Body, x.maxBody)); err != nil {
 		if over, ok := errors.AsType[*http.MaxBytesError](err); ok {
-			return tooLarge(over.Limit)
+			return errBodyTooLarge(over.Limit)
 		}
 		return status.Errorf(codes.InvalidArgument, "idempotency: the request's body could not be read, so it did not run: %v", err)
 	}

@@ -50,7 +50,7 @@ func Middleware(guard *idempotency.Guard, opts ...Option) func(http.Handler) htt
 	return func(next http.Handler) http.Handler {
 		keyedNext := watchRecovery(next)
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if wire.IsRead(r) || c.policy.Observes() {
+			if wire.IsRead(r) {
 				next.ServeHTTP(w, r)
 				return
 			}

@@ -73,7 +73,7 @@ func TestObservingReportsWhatWouldHaveHappened(t *testing.T) {
 		r.start(nil)
 		runs := r.runs.Load()
 		r.want(request{key: "c", note: "other"}, outcome{text: fmt.Sprint("receipt ", runs+1), final: true})
-	}, "http")
+	})
 }
 
 func TestObservingFailsNoCall(t *testing.T) {
@@ -94,7 +94,7 @@ func TestObservingFailsNoCall(t *testing.T) {
 
 		r.start(nil, idempotency.WithObserveOnly(), idempotency.WithKeyFunc(func(context.Context, any) (string, error) { panic("no id") }))
 		r.observe(request{key: "k"}, codes.OK, "refused Internal")
-	}, "do", "http")
+	}, "do")
 }
 
 func TestObservedHandlerHasNoKey(t *testing.T) {
@@ -111,7 +111,7 @@ func TestObservedHandlerHasNoKey(t *testing.T) {
 		r.observe(request{key: "k"}, codes.OK, "executed OK")
 		r.observe(request{key: "k"}, codes.OK, "replayed OK")
 		checks.WantEqual(r.T, "runs of the step", steps, 2)
-	}, "http")
+	})
 }
 
 type unusedTx struct{ store.Tx }
