@@ -89,7 +89,8 @@ type MethodPolicy struct {
 //
 // services is a gRPC server's GetServiceInfo, once everything is registered. others
 // are the names that it lacks: those of each [Operation], HTTP route and Connect
-// procedure. Check cannot tell whether the interceptors are installed.
+// procedure. Check cannot tell whether the interceptors are installed. Afterwards,
+// [Guard.Cancel] and [Guard.KeyService] serve only these names, and HTTP routes.
 func (g *Guard) Check(services map[string]grpc.ServiceInfo, others ...string) ([]MethodPolicy, error) {
 	served, err := g.core.Policies.CheckServed(services, others)
 	list := make([]MethodPolicy, len(served))

@@ -125,6 +125,8 @@ func WithTTL(d time.Duration) Option {
 // WithUnknownTTL sets how long a key that has no answer is kept, and listed, after its
 // owner has stopped. After that, the key is new again. It is never shorter than the TTL.
 // The default is 30 days.
+//
+// It is also how long a key stays cancelled. See [Guard.Cancel].
 func WithUnknownTTL(d time.Duration) Option {
 	return policyOption("WithUnknownTTL", policy.CheckDuration(d, time.Millisecond), func(p *policy.Policy) { p.UnknownTTL = d })
 }
