@@ -229,7 +229,7 @@ func (g *Guard) Settle(ctx context.Context, e Entry, v Verdict) error {
 	var verdict engine.Verdict
 	var err error
 	for _, p := range g.core.Policies.ForRecord(e.seen.Method) { // the response may be any one's
-		verdict, err = g.core.Verdict(v.v, p, func(result any) (core.Answer, error) {
+		verdict, err = g.core.Verdict(v.v, p, e.seen.Step != "" || e.seen.ResultType != "", func(result any) (core.Answer, error) {
 			if p.Streams && e.seen.Step == "" {
 				return encodeStream(p, result)
 			}
@@ -262,7 +262,8 @@ func Succeeded(resp any) Verdict {
 	return Verdict{policy.Verdict{Finding: engine.FoundAnswer, Response: resp}}
 }
 
-// Failed is the verdict that the call failed for good, and st is its answer.
+// Failed is the verdict that the call failed for good, and st is its answer. For [Do] and
+// [Step], [errors.Is] finds a sentinel whose text is st's message.
 func Failed(st *status.Status) Verdict {
 	if st.Code() == codes.OK {
 		return Verdict{policy.Verdict{Err: errors.New("the status given to Failed is OK")}}

@@ -85,7 +85,8 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 // Inside fn, [FromContext], [Complete], [NotExecuted] and [DeriveKey] belong to
 // the step. Its context has ctx's deadline and ends when the guard cancels the call, but
 // outlives a cancellation by the handler's own code, such as errgroup's. If ctx has been
-// cancelled already, fn does not run.
+// cancelled already, fn does not run, and the step has no answer. But if the cause was another
+// step's definite error, Canceled becomes this step's answer.
 //
 // A step that has no answer stops the run: later steps, Complete and keyed downstream calls
 // fail with its error, since a rerun could otherwise take another branch and do both. After

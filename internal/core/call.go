@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/protoadapt"
@@ -123,18 +124,20 @@ func (c *call) Reconcile(a *engine.Attempt) (engine.Verdict, error) {
 	if c.isUndo && v.Status != nil { // An undo that has failed is tried again.
 		v = policy.Verdict{Finding: engine.FoundNothing}
 	}
-	return c.guard.Verdict(v, c.policy, c.transport.Encode)
+	return c.guard.Verdict(v, c.policy, c.Step != "" || c.ResultType != "", c.transport.Encode)
 }
 
 // Verdict gives the engine what a reconciler or an operator has found out. It fails if v
-// is malformed, or if encode refuses its result.
-func (g *Guard) Verdict(v policy.Verdict, p *policy.Policy, encode func(any) (Answer, error)) (_ engine.Verdict, err error) {
+// is malformed, or if encode refuses its result. function says that it is about Do or Step.
+func (g *Guard) Verdict(v policy.Verdict, p *policy.Policy, function bool, encode func(any) (Answer, error)) (_ engine.Verdict, err error) {
 	if v.Finding != engine.FoundAnswer {
 		return engine.Verdict{Finding: v.Finding}, v.Err
 	}
 	answer := Answer{Status: v.Status}
 	if v.Status == nil {
 		answer, err = encode(v.Response)
+	} else if function {
+		answer.Trailer = metadata.Pairs(errorIDsTrailer, hashError("", v.Status.Message()))
 	}
 	return engine.Verdict{Finding: v.Finding, Answer: newEncoder(answer, p.MaxAnswer, g.Encrypted), Code: uint32(v.Status.Code())}, err
 }
@@ -233,6 +236,9 @@ func (c *call) refuseUnknown(res engine.Result) Reply {
 	r := refusalFor(res.Reason, res.Err)
 	if errors.Is(res.Err, engine.ErrNoCommit) || errors.Is(res.Err, engine.ErrRolledBack) {
 		r.status = unknownStatus(engine.CauseError, status.New(codes.Internal, "idempotency: "+res.Err.Error()))
+	}
+	if errors.Is(res.Err, engine.ErrStepsExpired) {
+		r.status = wire.WithReason(status.New(codes.Unknown, res.Err.Error()), engine.OutcomeUnknown)
 	}
 	e := r.event()
 	e.Cause, e.NeedsOperator = res.Cause, res.NeedsOperator

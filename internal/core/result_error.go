@@ -48,7 +48,7 @@ func KeylessError(err error) error {
 }
 
 // Misuse is the error for a call of Do or Step that the program has got wrong.
-func Misuse(format string, args ...any) error {
+func Misuse(format string, args ...any) *ResultError {
 	return &ResultError{status: status.Newf(codes.Internal, "idempotency: "+format, args...)}
 }
 
@@ -58,8 +58,9 @@ func (e *ResultError) Error() string { return e.status.Message() }
 func (e *ResultError) GRPCStatus() *status.Status { return e.status }
 
 // Is reports whether the function's error was, or wrapped, one of target's type and message.
+// An error that a verdict has given has no type, and needs only the message.
 func (e *ResultError) Is(target error) bool {
-	return !IsNil(target) && slices.Contains(e.ids, errorID(target))
+	return !IsNil(target) && (slices.Contains(e.ids, errorID(target)) || slices.Contains(e.ids, hashError("", target.Error())))
 }
 
 // A Go error cannot be stored, and another process has other values for the same sentinels.
@@ -73,9 +74,11 @@ func FailedAnswer(err error) Answer {
 	return Answer{Trailer: metadata.MD{errorIDsTrailer: errorIDs(err)}}
 }
 
-// errorID is stored: the first 8 bytes, in hex, of the SHA-256 of the type, a zero and the message.
-func errorID(err error) string {
-	sum := sha256.Sum256(fmt.Appendf(nil, "%T\x00%s", err, err.Error()))
+func errorID(err error) string { return hashError(fmt.Sprintf("%T", err), err.Error()) }
+
+// hashError is stored: the first 8 bytes, in hex, of the SHA-256 of the type, a zero and the message.
+func hashError(typeName, message string) string {
+	sum := sha256.Sum256([]byte(typeName + "\x00" + message))
 	return hex.EncodeToString(sum[:8])
 }
 

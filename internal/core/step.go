@@ -29,6 +29,8 @@ type step struct {
 	// cancelled is set if the handler had cancelled the step's context before the step began,
 	// or the call is being undone. The step then gives an earlier run's result if there is one, and does not run.
 	cancelled error
+	// ruledOut says that the cancellation came from another step's answer, which every run meets.
+	ruledOut bool
 	// needed says that the handler's answer cannot stand without this step's. An earlier
 	// attempt at the step is in doubt, or the step lacks one of its own that it needs.
 	needed bool
@@ -42,6 +44,10 @@ func (s *step) Request(ctx context.Context, use func(context.Context, any)) erro
 
 func (s *step) Run(ctx context.Context) (Answer, error) {
 	s.needed = engine.AttemptFrom(ctx).Number > 1
+	if s.ruledOut && !s.needed {
+		// As this step's answer, so that no rerun takes the step after this run has gone on without it.
+		return FailedAnswer(s.cancelled), &ResultError{status: wire.StatusOf(s.cancelled), stepsAnswer: true}
+	}
 	if s.cancelled != nil {
 		return FailedAnswer(s.cancelled), NotExecuted(s.cancelled)
 	}
@@ -54,10 +60,11 @@ func Step(ctx context.Context, a *engine.Attempt, name string, fn Function, opts
 	outer := a.Work.(*call)
 	s := &step{Function: fn, outer: outer, name: engine.StepName{Name: name, HasUndo: undo != nil}}
 	if errors.Is(ctx.Err(), context.Canceled) && a.Err() == nil {
-		s.cancelled = ctx.Err()
+		cause := context.Cause(ctx)
+		s.cancelled, s.ruledOut = ctx.Err(), isStepsAnswer(cause, wire.StatusOf(cause))
 	}
 	if failure, err := a.Undoing(); failure != nil || err != nil {
-		s.cancelled = errBeingUndone
+		s.cancelled, s.ruledOut = errBeingUndone, false
 	}
 	// This comes second, so that a step which errgroup has cancelled finds the stop that caused that.
 	if err := outer.stops.check(name); err != nil {
@@ -102,7 +109,8 @@ func (s *step) run(ctx context.Context, a *engine.Attempt, p *policy.Policy) (Re
 	res, reply, err := s.do(ctx, a, p)
 	returned = true
 	if err != nil {
-		return Reply{}, Misuse("Step %.300q: %v", name, err)
+		// With no key the step would have run, so the handler must not succeed without it.
+		return Reply{}, stops.refuse(Misuse("Step %.300q: %v", name, err))
 	}
 
 	failed := NewResultError(reply)
@@ -112,8 +120,7 @@ func (s *step) run(ctx context.Context, a *engine.Attempt, p *policy.Policy) (Re
 		return reply, nil
 	case res.Reply == engine.ReplyOwn && res.Ending == engine.DidNothing:
 		failed.didNothing = true
-		// What the handler has called off, it does not branch on.
-		if s.cancelled == nil || s.needed {
+		if !errors.Is(s.cancelled, errBeingUndone) || s.needed { // Such a call has no branch left to take.
 			stops.addUnanswered(name, failed, s.needed)
 		}
 	case reason == engine.StoreUnavailable:

@@ -18,7 +18,7 @@ type stops struct {
 	mu         sync.Mutex
 	doubt      *ResultError     // of the first step whose outcome is unknown
 	unanswered []unansweredStep // in the order in which they first failed
-	refusal    *ResultError     // that Complete or a downstream call has got
+	refusal    *ResultError     // that Complete, a downstream call or a step with a bad name has got
 }
 
 type unansweredStep struct {
@@ -73,6 +73,14 @@ func (s *stops) addUnanswered(name string, err *ResultError, mayHaveRun bool) {
 	} else {
 		s.unanswered = append(s.unanswered, unansweredStep{name: name, err: err, needed: mayHaveRun})
 	}
+}
+
+// refuse keeps the handler's answer from standing, and returns err.
+func (s *stops) refuse(err *ResultError) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.refusal = cmp.Or(s.refusal, err)
+	return err
 }
 
 func (s *stops) answered(name string) {

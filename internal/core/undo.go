@@ -160,8 +160,8 @@ func (c *call) runUndo(a *engine.Attempt, u *Undo) error {
 	return err
 }
 
-// checkAllReached fails if an earlier run got further than this one. To undo the call would
-// then leave that step's effect in place, whether or not the step has an undo.
+// checkAllReached fails if an earlier run got further than this one. A definite error would
+// then tell the caller that a new key is safe, although that step's effect is in place.
 func checkAllReached(a *engine.Attempt) (engine.Return, error) {
 	unreached, err := a.UnreachedSteps()
 	switch {
@@ -185,6 +185,6 @@ func (c *call) notUndone(ret engine.Return, cause error) (engine.Return, Answer)
 	if stop := c.stops.overruling(); stop != nil {
 		ret, cause = stop.callsReturn(), cmp.Or(cause, error(stop))
 	}
-	text := "idempotency: the call has failed, and is not yet undone; retry with the same key: " + wire.StatusOf(cause).Message()
+	text := "idempotency: the call has failed, but its steps are not yet undone; retry with the same key: " + wire.StatusOf(cause).Message()
 	return ret, Answer{Status: status.New(codes.Unavailable, text)}
 }

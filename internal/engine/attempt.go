@@ -27,9 +27,10 @@ type Attempt struct {
 	stopWatching func() // for the deadline, the caller and the shutdown
 	phase        atomic.Int32
 
-	steps      atomic.Pointer[steps]      // of the call; made by its first step
-	usedPaths  map[string]bool            // of its own steps that are running or have an answer; under steps.mu
-	downstream atomic.Pointer[downstream] // made by its first call
+	steps       atomic.Pointer[steps]      // of the call; made by its first step
+	usedPaths   map[string]bool            // of its own steps that are running or have an answer; under steps.mu
+	openCommits []*save                    // as in [Result], of all its steps; under steps.mu
+	downstream  atomic.Pointer[downstream] // made by its first call
 }
 
 // The phases of a handler.

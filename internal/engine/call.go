@@ -224,7 +224,7 @@ func (c *call) confirm(err error) {
 	if err := cmp.Or(err, h.err, c.ctx.Err()); err != nil {
 		c.releaseUnused(err)
 		c.seen = snapshot{state: unreachable, err: err}
-		if errors.Is(err, errStepsExpired) {
+		if errors.Is(err, ErrStepsExpired) {
 			c.seen.state = expired
 		}
 		return

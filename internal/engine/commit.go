@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/idempotency/idempotency/store"
 )
 
@@ -101,4 +103,40 @@ func (c *call) agreedCommit(l *lease) (Result, bool) {
 	res := c.replay(taken)
 	res.Reply, res.Ending, res.unconfirmed = ReplyCommitted, Completed, true
 	return res, res.Answer != nil && c.Work.Agrees(res.Answer)
+}
+
+// stepCommits returns the checks of the transactions that the attempt's steps have given to
+// Complete, and that have not been seen to commit.
+func (a *Attempt) stepCommits() []*save {
+	s := a.steps.Load()
+	if s == nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(a.openCommits), func(w *save) bool { return w.lease.isConfirmed() })
+}
+
+func (l *lease) isConfirmed() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.confirmed
+}
+
+// allCommitted reports whether the transactions of some steps have committed. The error is a
+// [store.ErrBusy] while one is open.
+func (s *saver) allCommitted(ctx context.Context, checks []*save) (bool, error) {
+	var tries errgroup.Group
+	tries.SetLimit(64)
+	for _, w := range checks {
+		// A step with a claim has been checking by itself, and is over only when it knows.
+		if !w.lease.isConfirmed() && (w.lease.unclaimed || !w.isOver()) {
+			tries.Go(func() error {
+				_, err := s.try(ctx, &save{lease: w.lease, next: w.next, afterCommit: true})
+				return err
+			})
+		}
+	}
+	err := tries.Wait()
+	return !slices.ContainsFunc(checks, func(w *save) bool { return !w.lease.isConfirmed() }), err
 }

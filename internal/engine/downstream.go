@@ -138,7 +138,7 @@ func (o Outgoing) withoutMetadata() Outgoing { return Outgoing{Method: o.Method,
 func (d *downstream) ticket(ctx context.Context, a *Attempt, call Outgoing) (*Ticket, error) {
 	l, request := a.lease, call.withoutMetadata()
 	// The journal outlasts one rerun at the last moment, and the reruns before it.
-	life := 2 * (l.policy.Lease + l.policy.TTL)
+	life := 2 * (l.policy.Lease + l.claim.stepsTTL())
 	if a.Number > 1 && !d.loaded {
 		if !l.claim.series.known() || mayBeForgotten(l.series.since, l.vouchedSince, life) {
 			return nil, fmt.Errorf("%w, and there is no record of an earlier attempt's calls", ErrNotSure)

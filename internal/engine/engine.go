@@ -117,6 +117,8 @@ type Result struct {
 	// unconfirmed says that only the handler's word shows record to be committed, so
 	// nobody but its own caller may be given it.
 	unconfirmed bool
+	// openCommits has the checks of the transactions that a step's success still rests on.
+	openCommits []*save
 }
 
 // Size is the length of the key's stored answer, or 0.

@@ -58,6 +58,7 @@ type lease struct {
 	completed bool          // the handler has called Complete, whether or not that reached a transaction
 	taken     []byte        // the last of them, if its transaction took it
 	hasUndos  bool          // the handler has begun a step that has an undo
+	confirmed bool          // one of commits has been seen in the store
 	renewals  int           // that succeeded
 	timer     *time.Timer
 	// renewed is when the last good write of the claim was sent. The store starts
@@ -90,6 +91,7 @@ func (c *call) newLease() *lease {
 	if seen.state != free {
 		// The steps have the first attempt's fingerprint, which another build may compute differently.
 		l.claim.sum, l.claim.carried, l.takeover = cmp.Or(seen.sum, c.Sum), seen.claim.carried, true
+		l.claim.shortestTTL = seen.claim.stepsTTL()
 	}
 	if l.claim.request == nil && c.Kept != nil {
 		l.claim.request, _ = sealAnswer(c.engine.keys, c.id, Sum{}, rawAnswer(c.Kept)) // which cannot fail
@@ -250,6 +252,7 @@ func (l *lease) afterWrite(next, rec store.Record) (again bool) {
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.confirmed = l.confirmed || l.isCommit(rec)
 	if written && renewing {
 		l.version = rec.Version
 	}
@@ -340,7 +343,7 @@ func (l *lease) unsavedAnswer() store.Record {
 // extend renews a lease whose timer has stopped, if that is due.
 func (l *lease) extend(ctx context.Context) {
 	l.mu.Lock()
-	due := time.Since(l.renewed) > l.policy.Lease/3
+	due := !l.unclaimed && time.Since(l.renewed) > l.policy.Lease/3
 	if due {
 		l.renewed = time.Now()
 	}

@@ -48,6 +48,7 @@ const (
 	noteUndoing               // an answer record
 	noteHadSteps              // any text
 	noteUndoCount             // a number
+	noteStepsTTL              // a number of ms
 )
 
 // unchecked is the data of a released record whose writer does not know that
@@ -147,6 +148,8 @@ type claim struct {
 
 // carried is what every attempt at a call keeps, whatever its own policy.
 type carried struct {
+	// shortestTTL is that of an earlier attempt, if a deploy has raised it since.
+	shortestTTL time.Duration
 	// hadSteps says that a step has begun. A claim whose owner has crashed may lack it.
 	hadSteps bool
 	request  []byte // of a call that servers resume
@@ -199,8 +202,11 @@ func (c *claim) public(id store.ID) Claim {
 
 // stepsMayHaveExpired reports whether the call may have taken steps that are no longer known.
 func (c *claim) stepsMayHaveExpired() bool {
-	return c.Step == "" && (c.hadSteps || c.cause == CauseCrash) && time.Since(c.began()) >= c.ttl
+	return c.Step == "" && (c.hadSteps || c.cause == CauseCrash) && time.Since(c.began()) >= c.stepsTTL()
 }
+
+// stepsTTL is how long after the call began all its steps are sure to be kept.
+func (c *claim) stepsTTL() time.Duration { return min(c.ttl, cmp.Or(c.shortestTTL, c.ttl)) }
 
 // began is when the call's first attempt did, as far as the claim tells.
 func (c *claim) began() time.Time {
@@ -238,6 +244,9 @@ func (c *claim) encode(id store.ID) []byte {
 	note(noteBlocked, []byte(c.blocked))
 	note(noteReported, []byte(c.reported))
 	note(noteUndoing, c.undoing)
+	if c.stepsTTL() < c.ttl {
+		note(noteStepsTTL, binary.AppendUvarint(nil, uint64(c.shortestTTL.Milliseconds())))
+	}
 	if c.undoCount > 0 {
 		note(noteUndoCount, binary.AppendUvarint(nil, uint64(c.undoCount)))
 	}
@@ -282,6 +291,8 @@ func decodeClaim(id store.ID, data []byte) (claim, error) {
 			c.forgotten = c.forgotten || c.cause == CauseForgotten
 		case noteHadSteps:
 			c.hadSteps = true
+		case noteStepsTTL:
+			c.shortestTTL = time.Duration(text.Number()) * time.Millisecond
 		case noteRequest:
 			c.request = text.Rest()
 		case noteResumes:

@@ -289,7 +289,7 @@ func (r *resumer) givesUp(ctx context.Context, st storeClient, id store.ID, s *s
 	e, c := r.engine, s.claim
 	why, step := "", ""
 	switch {
-	case time.Since(c.began()) >= p.TTL:
+	case time.Since(c.began()) >= c.stepsTTL():
 		why, c.blocked = "the call is older than its TTL, so its steps have expired", "!"
 	case s.state != unfinished && !p.mayRerun(c.number):
 		why, c.blocked = "the call has used up its reruns", "!"

@@ -206,8 +206,8 @@ const (
 	NotRun Ending = iota
 	// Answered makes the key done.
 	Answered
-	// Completed is a response from a handler that has called Complete. Only its transaction
-	// can make the key done. If that does not commit, the key is unknown.
+	// Completed is a response that rests on a transaction which was given to Complete, by the
+	// handler or by one of its steps. If that does not commit, the key is unknown.
 	Completed
 	// DidNothing puts the key back as it was before the claim.
 	DidNothing
@@ -230,7 +230,7 @@ func (e Ending) Unknown() bool { return e >= Broke }
 type runFacts struct {
 	cancelled  bool // its context had ended
 	repeatable bool // all that it has done outside its steps is safe to do again
-	completed  bool // it has called Complete
+	completed  bool // it has called Complete, or a step of its has and may not have committed
 	hasSteps   bool // it found the key free, and has a step that is finished, still running or passed over
 }
 

@@ -52,8 +52,9 @@ func (c *call) run() Result {
 	if c.steps == nil && ret == Response {
 		c.engine.stepPredictor.learn(c.Method, a.steps.Load().paths())
 	}
+	stepCommits := a.stepCommits()
 	ending := endingFor(ret, runFacts{
-		cancelled: cancelled, completed: l.hasCompleted(),
+		cancelled: cancelled, completed: l.hasCompleted() || len(stepCommits) > 0,
 		// A release would give the handler's downstream calls new keys.
 		repeatable: c.Policy.Recovery == Rerun && a.downstream.Load() == nil,
 		// A step is listed with its call, and a key that was not free is listed already. But
@@ -70,6 +71,9 @@ func (c *call) run() Result {
 	} else {
 		res = c.conclude(a, ending, answer)
 		res.NeedsOperator = res.Cause != "" && ending != Unfinished && (lastAttempt || ret == NeedsOperator)
+	}
+	if ret == Response {
+		res.openCommits = append(res.openCommits, stepCommits...)
 	}
 	concluded = true
 	return res
@@ -93,12 +97,21 @@ func (c *call) conclude(a *Attempt, ending Ending, answer Answer) Result {
 
 	found, err := w.found, w.err
 	outcome := l.outcome(w.next, found, err)
-	if err != nil && l.hasCompleted() {
-		// Only a lock shows that the transaction is still open. Whatever else has failed
-		// this write may have failed the commit too.
-		if res, ok := c.agreedCommit(l); ok && ending == Completed && outcome == unsaved && errors.Is(err, store.ErrBusy) {
+	if ending == Completed && !w.afterCommit { // The steps' transactions have committed.
+		ending = Answered
+	}
+	// Only a lock shows that a transaction is still open. Whatever else has failed this write
+	// may have failed the commit too.
+	if ending == Completed && outcome == unsaved && errors.Is(err, store.ErrBusy) {
+		if w.stepCommits != nil {
+			return Result{Reply: ReplyOwn, Ending: Completed}
+		}
+		if res, ok := c.agreedCommit(l); ok {
+			res.openCommits = []*save{w}
 			return res
 		}
+	}
+	if err != nil && (l.hasCompleted() || ending == Completed) {
 		outcome = unsure
 	}
 	reply, reason := replyFor(ending, outcome)
@@ -129,7 +142,11 @@ func (c *call) finalWrite(a *Attempt, ending Ending, answer Answer) *save {
 	case Answered:
 		return &save{lease: l, answer: answer}
 	case Completed:
-		return &save{lease: l, next: l.unknown(CauseRolledBack, nil), afterCommit: true}
+		w := &save{lease: l, next: l.unknown(CauseRolledBack, nil), afterCommit: true}
+		if !l.hasCompleted() { // Not nil, even if they have all just been confirmed.
+			w.stepCommits, w.onCommit = append([]*save{}, a.stepCommits()...), l.answered(c.engine.saver.seal(l, answer))
+		}
+		return w
 	case DidNothing:
 		return &save{lease: l, next: l.restored()}
 	case Unfinished:

@@ -25,11 +25,17 @@ import (
 //	when resuming gives up         any server                 saver.saveVerdict  the claim, marked as reported
 //	when the key is free           a query, under its claim   saver.saveVerdict  a cancellation, or an unknown key
 //
-// The final record is an answer, a release, or the claim with no lease left, which
-// makes the key unknown. Whether the caller waits for it is the only choice, and
-// [replyFirst] makes that. A success after Complete has the last of these as its final
-// record: the store takes it only if the transaction has rolled back. A save whose first try fails is pending: it is tried again
-// in the background for as long as the claim could matter.
+// A step is a key too, and its record is written in the same ways. Under WithSingleTransaction
+// there is no claim, and lease.commit creates the record.
+//
+// The final record is an answer, a release, or the claim with no lease left, which makes the key
+// unknown. Whether the caller waits for it is the only choice, and [replyFirst] makes that. A save
+// whose first try fails is pending: it is tried again in the background for as long as the claim
+// could matter.
+//
+// After Complete, the owner never writes the answer. It tries to make the key unknown, which the
+// store allows only if the transaction has rolled back. If it was a step that called Complete,
+// the call's answer is held back until that transaction has committed.
 
 // The limits on saves that go on after their callers have been answered.
 const (
@@ -68,6 +74,9 @@ type save struct {
 	// afterCommit says that the handler's transaction may stay open, and keep the record
 	// locked, until after the caller has its reply.
 	afterCommit bool
+	// If there are stepCommits, and they all commit, onCommit is written in place of next.
+	stepCommits []*save
+	onCommit    store.Record
 
 	// tried is closed after the first try, and found and err are then its result. An err
 	// that is set beforehand takes the place of that try: the store has only just failed.
@@ -184,6 +193,17 @@ func (s *saver) firstTry(w *save) {
 // try sends the final record to the store once, and returns what is there afterwards.
 func (s *saver) try(ctx context.Context, w *save) (_ store.Record, err error) {
 	l := w.lease
+	if w.stepCommits != nil {
+		committed, err := s.allCommitted(ctx, w.stepCommits)
+		if err != nil {
+			l.extend(ctx)
+			return store.Record{}, err
+		}
+		w.stepCommits = nil
+		if committed {
+			w.next, w.afterCommit = w.onCommit, false
+		}
+	}
 	if w.releaseSlot == nil {
 		w.releaseSlot, err = s.large.acquire(ctx, l.store.timeout, l.claim.Scope, len(w.next.Data))
 		if err != nil {
@@ -211,7 +231,7 @@ func (s *saver) try(ctx context.Context, w *save) (_ store.Record, err error) {
 func (s *saver) makePending(w *save) {
 	l, why, cause := w.lease, "the store failed; the write is being retried", w.err
 	w.retried = make(chan struct{})
-	retry := &save{lease: l, next: w.next, afterCommit: w.afterCommit, retried: w.retried} // since the caller goes on reading w
+	retry := &save{lease: l, next: w.next, afterCommit: w.afterCommit, stepCommits: w.stepCommits, onCommit: w.onCommit, retried: w.retried} // since the caller goes on reading w
 	s.mu.Lock()
 	if retry.isLarge() && s.pendingBytes >= pendingLimit && s.checkCapacity(l.claim.Scope) != nil {
 		why, cause = whyDropped, errors.Join(errTooManyPending, cause)

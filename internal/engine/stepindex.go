@@ -15,7 +15,8 @@ import (
 )
 
 var (
-	errStepsExpired    = errors.New("the call is older than its TTL, so its finished steps are no longer known")
+	// ErrStepsExpired is why no step of an old call can run.
+	ErrStepsExpired    = errors.New("the call is older than its TTL, so its finished steps are no longer known")
 	errIndexUnreadable = errors.New("the list of the call's steps cannot be read")
 )
 
@@ -48,7 +49,7 @@ func newStepIndex(call *Attempt) *stepIndex {
 	}
 	if l.series.known() {
 		x.began = l.series.since
-	} else if !l.firstSent.IsZero() && time.Since(l.firstSent) > l.policy.TTL {
+	} else if !l.firstSent.IsZero() && time.Since(l.firstSent) > l.claim.stepsTTL() {
 		x.began = l.firstSent // The call was forgotten when it expired, and so were its steps.
 	}
 	x.claimed, x.note = x.began, x.journal
@@ -122,7 +123,7 @@ func (x *stepIndex) add(ctx context.Context, wanted []string) error {
 	if !x.needsNote() {
 		return nil
 	}
-	_, _, err := x.note.append(ctx, x.entry(wanted[0]), time.Until(x.claimed.Add(x.call.lease.policy.TTL)), x.loadNote)
+	_, _, err := x.note.append(ctx, x.entry(wanted[0]), time.Until(x.claimed.Add(x.call.lease.claim.stepsTTL())), x.loadNote)
 	return err
 }
 
@@ -177,7 +178,7 @@ func (x *stepIndex) beganAt() time.Time {
 	return x.began
 }
 
-func (x *stepIndex) expires() time.Time { return x.began.Add(x.call.lease.policy.TTL) }
+func (x *stepIndex) expires() time.Time { return x.began.Add(x.call.lease.claim.stepsTTL()) }
 
 // history needs x.mu.
 func (x *stepIndex) history(again bool, err error) history {
@@ -185,7 +186,7 @@ func (x *stepIndex) history(again bool, err error) history {
 	switch {
 	case h.first || err != nil:
 	case time.Until(h.expires) <= 0:
-		h.err = errStepsExpired
+		h.err = ErrStepsExpired
 	case x.call.Number > 1 && !x.call.lease.series.known():
 		// Nothing is known of the earlier attempts: they were forgotten, or a build
 		// with no steps may have made them.

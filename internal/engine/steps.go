@@ -116,9 +116,10 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 	if res.Reply == ReplyOwn && res.Ending == DidNothing || res.Reason == StoreUnavailable {
 		s.endWithoutAnswer(a, path)
 	}
-	if res.NeedsOperator && !errors.Is(res.Err, errStepsExpired) {
-		s.mu.Lock()
-		defer s.mu.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	a.openCommits = append(a.openCommits, res.openCommits...)
+	if res.NeedsOperator && !errors.Is(res.Err, ErrStepsExpired) {
 		s.blocking = cmp.Or(s.blocking, path)
 	}
 	return res, nil

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -82,6 +83,9 @@ func (a *Attempt) BeginUndo(failure Answer, count int) error {
 			return errEarlierStepUnsaved
 		}
 	}
+	if committed, err := a.engine.saver.allCommitted(waiting, a.stepCommits()); !committed {
+		return cmp.Or(err, ErrRolledBack) // There may be nothing to undo.
+	}
 	sealed, err := sealAnswer(a.engine.keys, l.id, Sum{}, failure)
 	if err != nil {
 		return err
@@ -110,7 +114,7 @@ func (a *Attempt) BeginUndo(failure Answer, count int) error {
 }
 
 // UnreachedSteps returns the outermost steps that earlier attempts have begun and this one has
-// not, if the call has anything to undo. The error is an [ErrNotSure] if they can no longer be known.
+// not. The error is an [ErrNotSure] if they can no longer be known.
 func (a *Attempt) UnreachedSteps() ([]Entry, error) {
 	l := a.lease
 	if !l.takeover {
@@ -119,11 +123,11 @@ func (a *Attempt) UnreachedSteps() ([]Entry, error) {
 	l.mu.Lock()
 	hadSteps := l.claim.hadSteps
 	l.mu.Unlock()
-	if hadSteps && l.series.known() && time.Since(l.series.since) >= l.policy.TTL {
-		return nil, fmt.Errorf("%w: %w", ErrNotSure, errStepsExpired)
+	if hadSteps && l.series.known() && time.Since(l.series.since) >= l.claim.stepsTTL() {
+		return nil, fmt.Errorf("%w: %w", ErrNotSure, ErrStepsExpired)
 	}
-	listed, open, err := a.engine.stepsToUndo(a, l.store, a.Identity, l.id)
-	if err != nil || len(open) == 0 {
+	listed, err := a.engine.readIndex(a, l.store, l.id)
+	if err != nil {
 		return nil, err
 	}
 	s := a.stepsOfCall()
@@ -134,12 +138,11 @@ func (a *Attempt) UnreachedSteps() ([]Entry, error) {
 	return slices.DeleteFunc(steps, func(step Entry) bool { return step.State == StateAbsent }), err
 }
 
-// stepsToUndo returns the paths that a call's index lists, and the steps that have begun and
-// whose undos have not finished.
-func (e *Engine) stepsToUndo(ctx context.Context, st storeClient, key Identity, id store.ID) (listed []string, open []Entry, err error) {
-	listed, err = e.readIndex(ctx, st, id)
+// stepsToUndo returns the steps that have begun, and whose undos have not finished.
+func (e *Engine) stepsToUndo(ctx context.Context, st storeClient, key Identity, id store.ID) (open []Entry, _ error) {
+	listed, err := e.readIndex(ctx, st, id)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	var pairs []string
 	for _, path := range listed {
@@ -153,7 +156,7 @@ func (e *Engine) stepsToUndo(ctx context.Context, st storeClient, key Identity, 
 			open = append(open, step)
 		}
 	}
-	return listed, open, err
+	return open, err
 }
 
 // checkNothingToUndo turns a reconciler's answer into "cannot tell" if it would end the call
@@ -162,7 +165,7 @@ func (c *call) checkNothingToUndo(v Verdict) (Verdict, error) {
 	if v.Code == 0 && c.seen.claim.undoing == nil {
 		return v, nil
 	}
-	_, open, err := c.engine.stepsToUndo(c.ctx, c.store, c.Identity, c.id)
+	open, err := c.engine.stepsToUndo(c.ctx, c.store, c.Identity, c.id)
 	if len(open) > 0 || v.Code == 0 {
 		v = Verdict{Finding: CannotTell}
 	}

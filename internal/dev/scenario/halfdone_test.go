@@ -307,3 +307,74 @@ func TestReleaseDoesNotRepeatExpiredSteps(t *testing.T) {
 		})
 	}
 }
+
+func TestRaisingTheTTLRepeatsNoStep(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		before, after := r.Replica(idempotency.WithRerun(), idempotency.WithTTL(time.Minute)), r.Replica(idempotency.WithRerun())
+		call := before.Begin("k")
+		rig.Must(e.Step(call.Ctx, "charge", nil))
+		call.Finish(rig.ErrStoreCut)
+		after.Begin("k").Finish(rig.ErrStoreCut)
+		time.Sleep(2 * time.Minute)
+		r.Script(e.Steps("charge"))
+		rig.WantText(t, after.Charge("k").Err, "older than its TTL")
+		e.Want(t, "charge")
+	})
+}
+
+func TestStepThatWasCalledOffIsNotPassedOver(t *testing.T) {
+	pay := func(e *rig.Effects, sibling func(context.Context) error) rig.Action {
+		return func(ctx context.Context, _ *testpb.Response) error {
+			group, within := errgroup.WithContext(ctx)
+			group.Go(func() error { return sibling(within) })
+			time.Sleep(time.Millisecond)
+			if _, err := e.Step(within, "primary", nil); err != nil {
+				_, _ = e.Step(ctx, "backup", nil)
+			}
+			return rig.ErrStoreCut
+		}
+	}
+	rig.SimulateCase(t, "by a failure that may not come again", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		r.Script(pay(&e, func(context.Context) error { return rig.ErrStoreCut }), pay(&e, func(context.Context) error { return nil }))
+		a.Charge("k")
+		a.Charge("k")
+		e.Want(t, "primary")
+	})
+	rig.SimulateCase(t, "by another step's answer, which a rerun meets later", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		declined := func(ctx context.Context) error { _, err := e.Step(ctx, "check", rig.ErrDeclined); return err }
+		r.Script(pay(&e, declined), pay(&e, func(context.Context) error { return nil }))
+		a.Charge("k")
+		a.Charge("k")
+		e.Want(t, "check", "backup")
+	})
+}
+
+func TestRerunThatFailsBeforeAFinishedStepGivesNoAnswer(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		a := r.Replica(idempotency.WithRerun())
+		call := a.Begin("k")
+		rig.Must(new(rig.Effects).Step(call.Ctx, "charge", nil))
+		call.Finish(rig.ErrStoreCut)
+		rig.WantText(t, a.Begin("k").Finish(rig.ErrDeclined).Err, `did not reach step "charge"`)
+		wantListed(t, a, "k  error")
+	})
+}
+
+func TestOperatorCanGiveASentinel(t *testing.T) {
+	declined := errors.New("card declined")
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		call := a.Begin("k")
+		_, err := e.Step(call.Ctx, "charge", rig.ErrStoreCut)
+		call.Finish(err)
+		a.WantSettle(a.Inspect("k", idempotency.StateUnknown).Steps[0], idempotency.Failed(status.New(codes.FailedPrecondition, declined.Error())), nil)
+		_, err = e.Step(a.Begin("k").Ctx, "charge", nil)
+		rig.WantEqual(t, "errors.Is", []bool{errors.Is(err, declined), errors.Is(err, rig.ErrStoreCut)}, []bool{true, false})
+	})
+}
