@@ -102,9 +102,9 @@ func (w *world) checkSuccesses() *violation {
 // checkInSight holds at every moment. A loss may take a call out of sight until its next retry.
 func (w *world) checkInSight() *violation {
 	effects := w.bank.find(func(e effect) bool {
-		// Under WithRerun the guard takes a step's NotExecuted, if it ends the handler, as the
-		// handler's own. It knows nothing of an effect outside the steps.
-		disowned := e.repeatable && e.by.outer == nil && e.by.passedUp.Load()
+		// Under WithRerun the guard takes a step's NotExecuted, if a function returns it, as that
+		// function's own. It knows nothing of an effect outside the steps.
+		disowned := e.repeatable && e.by.passedUp.Load()
 		return !disowned && !w.db.lostDuring(period{e.by.arrived, time.Now()})
 	})
 	if len(effects) == 0 || !w.answeredAt().IsZero() {
