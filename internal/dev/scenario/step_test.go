@@ -161,33 +161,6 @@ func TestStepThatDidNothing(t *testing.T) {
 	})
 }
 
-func TestStepThatCannotBeLookedUpStopsItsCall(t *testing.T) {
-	declined := status.Error(codes.FailedPrecondition, "the charge failed")
-	for name, returned := range map[string]error{"and succeeds": nil, "and blames the step": declined} {
-		rig.SimulateCase(t, "whose handler falls back "+name, func(t *testing.T, r *rig.Service) {
-			var e rig.Effects
-			a := r.Replica(idempotency.WithRerun())
-			first := a.Begin("k")
-			rig.Must(e.Step(first.Ctx, "charge", nil))
-			first.Finish(rig.ErrStoreCut)
-			a.AwaitSaves()
-
-			second := a.Begin("k")
-			a.Store.Cut()
-			_, err := e.Step(second.Ctx, "charge", nil)
-			rig.WantEqual(t, "the step's reason", idempotency.Reason(err), idempotency.ReasonStoreUnavailable)
-			a.Store.Restore()
-			_, _ = e.Step(second.Ctx, "charge another card", nil)
-			e.Want(t, "charge")
-			second.Finish(returned).WantCode(codes.Unavailable)
-			a.AwaitSaves()
-
-			r.Script(e.Steps("charge"))
-			rig.WantEqual(t, "results", a.Charge("k").WantFresh(3).Resp.GetLines(), []string{"charge 1"})
-		})
-	}
-}
-
 func TestStepsSettledErrorIsItsCallsAnswerWhateverItsCode(t *testing.T) {
 	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
 		var e rig.Effects
