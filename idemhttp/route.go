@@ -4,7 +4,6 @@ import (
 	"context"
 	"net/http"
 	"reflect"
-	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -57,16 +56,17 @@ func (*statusWriter) Header() http.Header         { return http.Header{} }
 func (*statusWriter) Write(b []byte) (int, error) { return len(b), nil }
 func (w *statusWriter) WriteHeader(code int)      { *w = statusWriter(code) }
 
-var wildcard = regexp.MustCompile(`\{(\w+)`)
-
 // copyRoute shows outer middleware what a router has set on a copy of its request.
 func copyRoute(to, from *http.Request) {
 	if to.Pattern == from.Pattern {
 		return
 	}
 	to.Pattern = from.Pattern
-	for _, name := range wildcard.FindAllStringSubmatch(from.Pattern, -1) {
-		to.SetPathValue(name[1], from.PathValue(name[1]))
+	for segment := range strings.SplitSeq(from.Pattern, "/") {
+		if name, ok := strings.CutPrefix(segment, "{"); ok {
+			name = strings.TrimRight(name, ".}")
+			to.SetPathValue(name, from.PathValue(name))
+		}
 	}
 }
 

@@ -76,11 +76,24 @@ func kindOf(function, file string) frames {
 	}
 }
 
+// callers yields the kinds of the frames around its caller, innermost first, and at most 72.
+// Unwinding is slow, so it starts with a few, which are enough for most handlers.
+func callers(yield func(frames) bool) {
+	var pcs [64]uintptr
+	skip := 2
+	for _, batch := range [...]int{8, len(pcs)} {
+		for _, pc := range pcs[:runtime.Callers(skip, pcs[:batch])] {
+			if !yield(kindAt(pc)) {
+				return
+			}
+		}
+		skip += batch
+	}
+}
+
 // writerFrames returns the frames between the recorder, which calls it, and the guard.
 func writerFrames() (found frames) {
-	var pcs [64]uintptr
-	for _, pc := range pcs[:runtime.Callers(2, pcs[:])] {
-		kind := kindAt(pc)
+	for kind := range callers {
 		if kind == guardRun {
 			return found
 		}
@@ -98,9 +111,8 @@ func writerFrames() (found frames) {
 // insideFramework reports whether the middleware is running as one of gin's or echo's own.
 // Their handlers may leave the response to be written after it has returned.
 func insideFramework() bool {
-	var pcs [64]uintptr
-	for _, pc := range pcs[:runtime.Callers(2, pcs[:])] {
-		if kind := kindAt(pc); kind&framework != 0 {
+	for kind := range callers {
+		if kind&framework != 0 {
 			return kind&wrapping == 0
 		}
 	}

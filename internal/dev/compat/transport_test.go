@@ -153,11 +153,12 @@ func asJSON(v url.Values) httpRequest {
 	return httpRequest{contentType: "application/json", body: string(body)}
 }
 
+// asForm and asQuery have a name out of order, so that their fingerprints have two digests.
 func asForm(v url.Values) httpRequest {
-	return httpRequest{contentType: "application/x-www-form-urlencoded", body: v.Encode()}
+	return httpRequest{contentType: "application/x-www-form-urlencoded", body: "z=1&" + v.Encode()}
 }
 
-func asQuery(v url.Values) httpRequest { return httpRequest{query: "?" + v.Encode()} }
+func asQuery(v url.Values) httpRequest { return httpRequest{query: "?z=1&" + v.Encode()} }
 
 // asMultipart has a new boundary each time.
 func asMultipart(v url.Values) httpRequest {
@@ -193,7 +194,7 @@ func sendHTTP(ctx context.Context, s server, c call, parts httpRequest) (result,
 		return result{}, err
 	}
 
-	r := result{code: resp.StatusCode, body: string(body)}
+	r := result{code: resp.StatusCode, body: string(body), reason: idempotency.RefusalReason(resp.Header.Get("Idempotent-Reason"))}
 	r.attempt, _ = strconv.Atoi(resp.Header.Get("Attempt"))
 	if receipt := resp.Header["Receipt"]; receipt != nil {
 		r.metadata = fmt.Sprint(receipt, resp.Header["Content-Type"], resp.Trailer)
