@@ -51,7 +51,8 @@ func TestObservedBodiesStreamBothWays(t *testing.T) {
 		req := must(http.NewRequestWithContext(t.Context(), http.MethodPost, s.URL, body))
 		req.Header.Set("Idempotency-Key", "k")
 		go func() { _, _ = fmt.Fprintln(send, c[0]) }()
-		resp := must(s.Client().Do(req))
+		resp, err := s.Client().Do(req)
+		rig.WantEqual(t, "the error", err, nil)
 		// The request has not ended yet.
 		rig.WantEqual(t, "the first line", must(bufio.NewReader(resp.Body).ReadString('\n')), c[0]+" k\n")
 		_ = send.Close()
@@ -68,7 +69,8 @@ func TestObservedBodyMayBeOverTheLimit(t *testing.T) {
 
 	req := must(http.NewRequestWithContext(t.Context(), http.MethodPost, s.URL, struct{ io.Reader }{strings.NewReader(large)}))
 	req.Header.Set("Idempotency-Key", "of unknown length")
-	resp := must(s.Client().Do(req))
+	resp, err := s.Client().Do(req)
+	rig.WantEqual(t, "the error", err, nil)
 	defer resp.Body.Close()
 	rig.WantEqual(t, "the echo is whole", string(must(io.ReadAll(resp.Body))) == large, true)
 	s.wantEvents("refused", "refused")

@@ -16,6 +16,7 @@ import (
 	"github.com/gin-gonic/gin"
 	"github.com/labstack/echo/v4"
 
+	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/idemhttp"
 	"github.com/idempotency/idempotency/store/memstore"
 )
@@ -211,6 +212,7 @@ func TestAFirstCallCannotTellThatItIsGuarded(t *testing.T) {
 					s, random := &shop{outside: make(chan string, 1)}, seeded(t)
 					unguarded := serve(t, protocol, s.watch(place.build(func(h http.Handler) http.Handler { return h }, s.app(), u)))
 					guarded := serve(t, protocol, s.watch(place.build(idemhttp.Middleware(newGuard(t, memstore.New())), s.app(), u)))
+					observed := serve(t, protocol, s.watch(place.build(idemhttp.Middleware(newGuard(t, memstore.New()), idemhttp.WithPolicy(idempotency.WithObserveOnly())), s.app(), u)))
 					for i := range *programsPerServer {
 						p := newProgram(random)
 						if strings.HasPrefix(place.name, "gin") && u.compression && p.Status >= 400 {
@@ -221,6 +223,7 @@ func TestAFirstCallCannotTellThatItIsGuarded(t *testing.T) {
 
 						want := s.visit(unguarded, "")
 						wantSame(t, what+"a call with no key", s.visit(guarded, ""), want)
+						wantSame(t, what+"an observed call", s.visit(observed, key), s.visit(unguarded, key))
 						first := s.visit(guarded, key)
 						first.reason = ""
 						wantSame(t, what+"the first call", first, want)
