@@ -15,7 +15,7 @@ type instruments struct {
 	keylessCount, running, waiting, pendingSaves, breaker           metric.Int64Observable
 
 	observedCalls, observedDuplicates, observedDropped, observedEvicted metric.Int64Observable
-	unfinished, oldestUnfinished metric.Int64Observable
+	unfinished, oldestUnfinished                                        metric.Int64Observable
 
 	redisUp, redisMemory, redisLimit, redisKeys, redisExpired, redisEvicted metric.Int64Observable
 
