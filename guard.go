@@ -115,7 +115,7 @@ func (g *Guard) Shutdown(ctx context.Context, srv *grpc.Server) error {
 }
 
 // Ready is a readiness check. It fails once the guard is closing, and while the
-// store does not answer a read.
+// store does not answer a read or, as Redis may after a loss, keeps refusing new keys.
 func (g *Guard) Ready(ctx context.Context) error {
 	if err := g.core.Engine.Ready(ctx); err != nil {
 		return fmt.Errorf("idempotency: not ready: %w", err)

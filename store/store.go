@@ -80,6 +80,17 @@ var (
 // ID names a record. It is a hash, so its bytes are evenly spread.
 type ID [16]byte
 
+// A guard reads these two IDs to reach its store through any wrapper. No key has
+// them, so a store that has no use for them treats them like any other.
+var (
+	// ReadyID is read by a guard's Ready. A store that answers reads but has been
+	// refusing claims fails that Get.
+	ReadyID = ID{}
+	// LeaveID is read once a guard has closed. The process will probably end soon, but
+	// the store must stay usable, since another guard may share it.
+	LeaveID = ID{15: 1}
+)
+
 // Token names one attempt at running a handler.
 type Token [16]byte
 

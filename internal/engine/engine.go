@@ -196,14 +196,14 @@ func (e *Engine) Stats() Stats {
 	return s
 }
 
-// Ready fails if the engine is closed or the store does not answer.
+// Ready fails if the engine is closed, or the store does not answer or has been refusing claims.
 func (e *Engine) Ready(ctx context.Context) error {
 	if e.admission.closed.Load() {
 		return errClosed
 	}
 	ctx, cancel := context.WithTimeout(ctx, e.storeTimeout)
 	defer cancel()
-	_, err := e.store.Get(ctx, store.ID{})
+	_, err := e.store.Get(ctx, store.ReadyID)
 	return err
 }
 
@@ -225,6 +225,9 @@ func (e *Engine) Close(ctx context.Context) error {
 	e.admission.close(beforeCancel)
 	e.admission.cancelHandlers(errShutdown)
 	if e.admission.close(ctx) {
+		ctx, cancel := context.WithTimeout(ctx, e.storeTimeout)
+		defer cancel()
+		_, _ = e.store.Get(ctx, store.LeaveID) // A store that misses this is only waited for a little longer.
 		return nil
 	}
 	s := e.Stats()

@@ -60,3 +60,43 @@ func BenchmarkPutBack(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkIdle measures what stores that take no calls cost Redis, and then how long a
+// new key waits after a flush. Run it with -benchtime 1x.
+func BenchmarkIdle(b *testing.B) {
+	const span = 10 * time.Second
+	for _, n := range []int{1, 50, 500} {
+		b.Run(strconv.Itoa(n), func(b *testing.B) {
+			r, stores := servertest.Redis(b), make([]*redisstore.Store, n)
+			for first := 0; first < n; first += 50 {
+				concurrently(min(n, 50), func(i int) {
+					rdb := redis.NewClient(&redis.Options{Addr: r.Addr})
+					b.Cleanup(func() { _ = rdb.Close() })
+					s, err := redisstore.New(b.Context(), rdb, quiet)
+					if err != nil {
+						b.Error(err)
+					}
+					stores[first+i] = s
+				})
+			}
+			time.Sleep(time.Second)
+			r.Do("CONFIG", "RESETSTAT")
+			time.Sleep(span)
+			perStore := func(field string) float64 {
+				text, _ := r.Info(field)
+				total, _ := strconv.ParseFloat(text, 64)
+				return total / span.Seconds() / float64(n)
+			}
+			sent, commands := perStore("total_net_output_bytes"), perStore("total_commands_processed")
+			for b.Loop() {
+				r.Do("FLUSHALL")
+				if _, err := stores[0].Put(b.Context(), random(), none, newClaim()); err != nil {
+					b.Error(err)
+				}
+			}
+			b.ReportMetric(commands, "commands/s/store")
+			b.ReportMetric(sent, "B/s/store")
+			runtime.KeepAlive(stores)
+		})
+	}
+}

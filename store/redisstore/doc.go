@@ -7,17 +7,17 @@
 // keeps those keys from running again in three steps, which need no option.
 //
 // Notice. Each master holds a marker, which names its epoch: a stretch of time
-// in which it has lost nothing. Every store looks at the marker four times a
-// second, and starts a new epoch if it is gone, was written by another Redis
-// process, or predates an eviction. Each claim also shares its round trip with
-// a witness, a short script that names the epoch. A claim is granted only if
-// that is the epoch that the store knew before it sent the claim.
+// in which it has lost nothing. Every store sends the marker a heartbeat four times
+// a second, and a new epoch begins if Redis has gone backwards. Each claim shares its
+// round trip with an epoch check, and counts only if that passes.
 //
-// Put back. Each store keeps its recent writes in a write log in memory, and
-// writes them again in a new epoch. No store grants a claim until that is over.
-// The write log never decides a call.
+// Put back. Each store keeps its recent writes in memory, and writes them again in
+// a new epoch. No store grants a claim until each store on the marker's roster has
+// done so, or has been silent for 10 s. That memory never decides a call.
 //
 // Vouch. A server that has died puts nothing back. So each granted claim says
 // when the last loss was, in [store.Record.VouchedSince], and the guard treats
 // an older call as unknown.
+//
+// The file docs/redis-protocol.md in the repository has the protocol in full.
 package redisstore

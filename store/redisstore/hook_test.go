@@ -103,7 +103,7 @@ func TestHookThatPanicsFailsOnlyItsCalls(t *testing.T) {
 		if !broken.Load() {
 			return next()
 		}
-		if cmds[0].Name() == "info" {
+		if isHeartbeat(cmds) {
 			heartbeats.Add(1)
 		} else if len(cmds) > 3 {
 			batches.Add(1)
@@ -145,4 +145,10 @@ func TestHookThatPanicsInWait(t *testing.T) {
 	if _, err := s.Put(t.Context(), random(), none, newClaim()); err == nil || !strings.Contains(err.Error(), "in the hook") {
 		t.Errorf("a claim gave %v", err)
 	}
+}
+
+// isHeartbeat reports whether cmds are a heartbeat, or the look at the settings before one.
+func isHeartbeat(cmds []redis.Cmder) bool {
+	args := cmds[0].Args()
+	return cmds[0].Name() == "info" || len(args) > 10 && args[3] == marker
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"runtime"
 	"strconv"
@@ -24,7 +25,7 @@ import (
 )
 
 // marker pins its key's name, on which stores of all releases must agree.
-const marker = "idem:epoch:0"
+const marker = "idem:marker:0"
 
 // lossTest is for a test that mostly waits for a put-back to end.
 func lossTest(t *testing.T) {
@@ -65,7 +66,7 @@ func vouchedSince(t *testing.T, s store.Store) time.Time {
 func deafen(t *testing.T, addr string) (*redis.Client, *atomic.Bool) {
 	rdb, deaf := connect(t, addr), new(atomic.Bool)
 	rdb.AddHook(hook(func(_ context.Context, cmds []redis.Cmder, next func() error) error {
-		if cmds[0].Name() == "info" && deaf.Load() {
+		if isHeartbeat(cmds) && deaf.Load() {
 			return errors.New("deaf")
 		}
 		return next()
@@ -219,21 +220,123 @@ func TestFalseAlarmChangesNothing(t *testing.T) {
 		expectWrite(t, b, id, unknown.Version, next)
 		want[id] = next
 	}
-	time.Sleep(time.Second) // for a to see Redis whole after the release
-	must(t, r.Do("DEL", marker).Err())
+	time.Sleep(time.Second) // for a's heartbeat to show that Redis has its claims
+	must(t, r.Do("SAVE").Err())
+	restart(t, r)
 	vouchedSince(t, a)
 	for id, record := range want {
 		expectGet(t, b, id, record)
 	}
 }
 
-func TestLostScriptsAreNoLoss(t *testing.T) {
+func TestLostScriptsAndAFirstReplicaAreNoLoss(t *testing.T) {
 	r := servertest.Redis(t)
 	s := open(t, connect(t, r.Addr))
 	before := vouchedSince(t, s)
 	must(t, r.Do("SCRIPT", "FLUSH").Err())
+	replicate(t, r) // which gives the master a new replication ID
 	if after := vouchedSince(t, s); !after.Equal(before) {
 		t.Errorf("the store vouches for %v less", after.Sub(before))
+	}
+}
+
+// In each of these the process, its scripts and its marker all stay.
+func TestGoingBackwardsInOneProcessIsNoticed(t *testing.T) {
+	lossTest(t)
+	follow := func(t *testing.T, replica, master *servers.Redis) {
+		host, port, _ := strings.Cut(master.Addr, ":")
+		must(t, replica.Do("REPLICAOF", host, port).Err())
+		waitUntil(t, "the replica has the master's data", func() bool {
+			status, _ := replica.Info("master_link_status")
+			return status == "up"
+		})
+		must(t, replica.Do("REPLICAOF", "NO", "ONE").Err())
+	}
+	for name, copyData := range map[string]func(*testing.T, *servers.Redis) (goBack func()){
+		// A failover and back comes to the same.
+		"a backup is restored with REPLICAOF": func(t *testing.T, r *servers.Redis) func() {
+			backup := servertest.Redis(t)
+			follow(t, backup, r)
+			return func() { follow(t, r, backup) }
+		},
+		"a snapshot is loaded": func(t *testing.T, r *servers.Redis) func() {
+			must(t, r.Do("SAVE").Err())
+			return func() { must(t, r.Do("DEBUG", "RELOAD", "NOSAVE").Err()) }
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r := servertest.Redis(t, "--enable-debug-command", "local")
+			a, b := open(t, connect(t, r.Addr)), open(t, connect(t, r.Addr))
+			goBack := copyData(t, r)
+			before := vouchedSince(t, b)
+			ids, answers := callMany(t, a, 1000)
+			vouchedSince(t, b)
+			goBack()
+			if got, _ := claimFor(t, b, ids[0], none); !got.Is(answers[0]) {
+				t.Fatalf("a retry met state %d", got.State)
+			}
+			if !vouchedSince(t, b).After(before) {
+				t.Error("the loss was not dated")
+			}
+			expectReplays(t, b, ids, answers)
+		})
+	}
+}
+
+func TestNewLeavesNothingBehind(t *testing.T) {
+	r := servertest.Redis(t)
+	traces := func() string {
+		for range 10 {
+			rdb := connect(t, r.Addr)
+			s := open(t, rdb)
+			vouchedSince(t, s)
+			_, err := s.Get(t.Context(), store.LeaveID)
+			must(t, errors.Join(err, rdb.Close()))
+		}
+		scripts, err := r.Info("number_of_cached_scripts")
+		must(t, err)
+		return fmt.Sprint(scripts, " scripts and ", r.Do("HLEN", marker).Val(), " fields")
+	}
+	if before, after := traces(), traces(); before != after {
+		t.Errorf("ten stores left %s, and twenty %s", before, after)
+	}
+}
+
+// The first server of an upgrade finds no marker of its own kind.
+func TestUpgradeIsNoLoss(t *testing.T) {
+	oldRecord := func(t *testing.T, r *servers.Redis) { must(t, r.Do("SET", redisKey(random()), "D", "EX", 3600).Err()) }
+	oldMarker := func(t *testing.T, r *servers.Redis, run string) {
+		must(t, r.Do("HSET", "idem:epoch:0", "epoch", "e", "run", run, "began", time.Now().Add(-time.Hour).UnixMilli()).Err())
+	}
+	for name, tc := range map[string]struct {
+		history func(*testing.T, *servers.Redis)
+		age     time.Duration
+	}{
+		"an empty Redis":    {func(*testing.T, *servers.Redis) {}, 0},
+		"the first release": {oldRecord, 24 * time.Hour},
+		"the first release, and a flush": {func(t *testing.T, r *servers.Redis) {
+			flush(t, r)
+			oldRecord(t, r)
+		}, 0},
+		"an older marker": {func(t *testing.T, r *servers.Redis) {
+			run, err := r.Info("run_id")
+			must(t, err)
+			oldMarker(t, r, run)
+			oldRecord(t, r)
+		}, time.Hour},
+		"an older marker from another process": {func(t *testing.T, r *servers.Redis) { oldMarker(t, r, "other") }, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := servertest.Redis(t)
+			tc.history(t, r)
+			rdb := editInfo(connect(t, r.Addr), func(info map[string]map[string]string) { info["Server"]["uptime_in_seconds"] = "86401" })
+			for _, s := range []store.Store{open(t, rdb), open(t, connect(t, r.Addr))} {
+				if age := time.Since(vouchedSince(t, s)).Round(10 * time.Minute); age != tc.age {
+					t.Errorf("a store vouches for %v, want %v", age, tc.age)
+				}
+			}
+		})
 	}
 }
 
@@ -247,76 +350,6 @@ func TestRestartIsNoticedWithoutInfo(t *testing.T) {
 	if got, _ := claimFor(t, s, id, none); !got.Is(answer) {
 		t.Errorf("a retry met state %d", got.State)
 	}
-}
-
-func TestVouchedSince(t *testing.T) {
-	lossTest(t)
-	// outage returns a moment during it, and the last write before it.
-	outage := func(t *testing.T, r *servers.Redis, last func()) (written, during time.Time) {
-		time.Sleep(time.Second) // for the stores to count each other
-		written = time.Now()
-		last()
-		r.Kill()
-		time.Sleep(300 * time.Millisecond)
-		during = time.Now()
-		time.Sleep(300 * time.Millisecond)
-		must(t, r.Restart())
-		return written, during
-	}
-	t.Run("is the start of an outage that every store outlives", func(t *testing.T) {
-		t.Parallel()
-		r := servertest.Redis(t)
-		a, b := open(t, connect(t, r.Addr)), open(t, connect(t, r.Addr))
-		before := vouchedSince(t, a)
-		_, during := outage(t, r, func() {})
-		vouchedSince(t, a)
-		for _, s := range []store.Store{a, b, open(t, connect(t, r.Addr))} {
-			if since := vouchedSince(t, s); !since.After(before) || since.After(during) {
-				t.Errorf("it moved by %v, to %v after the middle of the outage", since.Sub(before), since.Sub(during))
-			}
-		}
-	})
-	t.Run("covers a store that wrote later and died", func(t *testing.T) {
-		t.Parallel()
-		r := servertest.Redis(t)
-		cutOff, deaf := deafen(t, r.Addr)
-		doomed := connect(t, r.Addr)
-		a, b := open(t, cutOff), open(t, doomed)
-		var written time.Time
-		outage(t, r, func() {
-			deaf.Store(true)
-			time.Sleep(600 * time.Millisecond)
-			written = time.Now()
-			expectWrite(t, b, random(), none, newAnswer(10))
-			must(t, doomed.Close())
-		})
-		deaf.Store(false)
-		if since := vouchedSince(t, a); since.Before(written) {
-			t.Errorf("it is %v before a write that was lost", written.Sub(since))
-		}
-	})
-	t.Run("covers a loss that no store outlives", func(t *testing.T) {
-		t.Parallel()
-		r := servertest.Redis(t)
-		doomed := connect(t, r.Addr)
-		open(t, doomed)
-		must(t, r.Do("SAVE").Err())
-		written, _ := outage(t, r, func() { must(t, doomed.Close()) })
-		if since := vouchedSince(t, open(t, connect(t, r.Addr))); since.Before(written) {
-			t.Errorf("it is %v before a write that was lost", written.Sub(since))
-		}
-	})
-	t.Run("stays when a store is replaced", func(t *testing.T) {
-		r := servertest.Redis(t)
-		first := connect(t, r.Addr)
-		open(t, first)
-		time.Sleep(time.Second)
-		written := time.Now()
-		must(t, first.Close())
-		if since := vouchedSince(t, open(t, connect(t, r.Addr))); since.After(written) {
-			t.Errorf("it moved to %v after the first store's end", since.Sub(written))
-		}
-	})
 }
 
 func TestSecondLossDuringThePutBack(t *testing.T) {
@@ -498,8 +531,8 @@ func TestFirstStartRefusesNothing(t *testing.T) {
 	r := servertest.Redis(t)
 	s, err := redisstore.New(t.Context(), connect(t, r.Addr))
 	must(t, err)
-	if ready, err := r.Do("HGET", marker, "ready").Int64(); err != nil || ready > time.Now().UnixMilli() {
-		t.Errorf("New returned %d ms before claims are granted, %v", ready-time.Now().UnixMilli(), err)
+	if open, err := r.Do("HEXISTS", marker, "lost").Bool(); !open {
+		t.Errorf("New returned before claims are granted, %v", err)
 	}
 	expectWrite(t, s, random(), none, newClaim())
 }

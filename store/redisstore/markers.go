@@ -32,7 +32,7 @@ func findMarkers(ctx context.Context, rs *records) (markers, error) {
 	search := func() markers {
 		found, limit := markers{byAddr: map[string]string{}}, maxMarkers
 		for n := 0; len(found.byAddr) < len(masters) && n < limit; n++ {
-			key := rs.prefix + "epoch:" + strconv.Itoa(n)
+			key := rs.prefix + "marker:" + strconv.Itoa(n)
 			if addr, err := rs.pipeliner.addrOf(ctx, key); err != nil {
 				found.masterDown, limit = true, markersEach*len(masters)
 			} else if found.byAddr[addr] == "" {

@@ -85,6 +85,27 @@ func TestNewRefusesAServerThatWillNotTell(t *testing.T) {
 	expectRefusal(t, hidesLimit, "volatile-lru")
 }
 
+func TestNewRefusesAServerOnWhichItCouldNotNoticeALoss(t *testing.T) {
+	r := servertest.Redis(t)
+	// Dragonfly has no run_id.
+	anonymous := editInfo(connect(t, r.Addr), func(info map[string]map[string]string) { delete(info["Server"], "run_id") })
+	expectRefusal(t, anonymous, "run_id")
+	expectRefusal(t, anonymous, "run_id", redisstore.WithEvictionRisk())
+
+	// Redis Enterprise forbids INFO only in scripts.
+	rdb := connect(t, r.Addr)
+	rdb.AddHook(hook(func(_ context.Context, cmds []redis.Cmder, next func() error) error {
+		for _, cmd := range cmds {
+			if cmd.Name() == "eval" {
+				cmd.Args()[1] = strings.ReplaceAll(cmd.Args()[1].(string), "'INFO'", "'MONITOR'")
+			}
+		}
+		return next()
+	}))
+	expectRefusal(t, rdb, "a script cannot read")
+	open(t, rdb, redisstore.WithEvictionRisk())
+}
+
 // leastACL returns the rules that the manual gives.
 func leastACL(t *testing.T) []string {
 	page, err := os.ReadFile("../../docs/stores.md")
@@ -98,9 +119,8 @@ func TestLeastACLIsEnough(t *testing.T) {
 	servertest.Slow(t, "waits out a put-back")
 	eachServer(t, func(t *testing.T, r *servers.Redis) {
 		s := open(t, asUser(t, r, strings.Join(leastACL(t), " ")))
-		// A store that has long been silent makes the next heartbeat sweep.
-		must(t, r.Do("HSET", marker, "swept", 0, "@gone", 0).Err())
-		waitUntil(t, "the marker is swept", func() bool { return r.Do("HEXISTS", marker, "@gone").Val() == int64(0) })
+		must(t, r.Do("HSET", marker, "due", 0, "?gone", "ready", "@gone", -60_000).Err())
+		waitUntil(t, "a silent store is dropped", func() bool { return r.Do("HEXISTS", marker, "@gone").Val() == int64(0) })
 		for _, answer := range []store.Record{newAnswer(10), newAnswer(batch.Large + 1)} {
 			id, claim := random(), newClaim()
 			expectWrite(t, s, id, none, claim)
@@ -195,10 +215,12 @@ func TestNewAcceptsAServerThatIsFailingOver(t *testing.T) {
 	})
 }
 
-func TestProbeLeavesOnlyTheMarker(t *testing.T) {
+func TestProbeLeavesOnlyTheMarkers(t *testing.T) {
 	r := servertest.Redis(t)
 	open(t, connect(t, r.Addr))
-	if keys, err := r.Do("KEYS", "*").StringSlice(); err != nil || !slices.Equal(keys, []string{marker}) {
+	keys, err := r.Do("KEYS", "*").StringSlice()
+	slices.Sort(keys)
+	if err != nil || !slices.Equal(keys, []string{"idem:epoch:0", marker}) {
 		t.Errorf("Redis holds %q, %v", keys, err)
 	}
 }

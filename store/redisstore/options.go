@@ -3,6 +3,7 @@ package redisstore
 import (
 	"fmt"
 	"log/slog"
+	"time"
 )
 
 // Option configures a store.
@@ -35,6 +36,13 @@ func (c config) validate() error {
 	return nil
 }
 
+func (c config) joinWait() time.Duration {
+	if c.skipPause {
+		return 0
+	}
+	return joinWait
+}
+
 // WithPrefix sets what every Redis key starts with; a store's default is
 // "idem:". Records under another prefix are not seen, so changing it makes
 // every key look new.
@@ -43,8 +51,9 @@ func WithPrefix(prefix string) Option {
 }
 
 // WithEvictionRisk accepts a server that evicts keys when its memory is full,
-// or that forbids the INFO command, which would tell. A call whose record was
-// evicted runs again when it is retried.
+// or that forbids the INFO command, if only in scripts. A call whose record was
+// evicted runs again when it is retried. Without INFO, the store may also miss a
+// restart or a failover.
 func WithEvictionRisk() Option {
 	return func(c *config) { c.allowEviction = true }
 }

@@ -20,13 +20,10 @@ var (
 	readSource string
 	//go:embed touch.lua
 	touchSource string
-	//go:embed beat.lua
-	beatSource string
 
 	swapHash = redis.NewScript(swapSource).Hash()
 	readHash = redis.NewScript(readSource).Hash()
-	beatHash = redis.NewScript(beatSource).Hash()
-	sources  = map[string]string{swapHash: swapSource, readHash: readSource, beatHash: beatSource}
+	sources  = map[string]string{swapHash: swapSource, readHash: readSource}
 )
 
 // inFlight is the most batches under way to one master. It leaves room in the
@@ -59,8 +56,8 @@ type op struct {
 	refused bool
 	err     error
 
-	witness   *witness
-	witnessed bool // it saw its epoch right after the only copy of this write
+	check   *epochCheck
+	checked bool // it passed
 }
 
 // payload is an argument that counts how often go-redis has written it to a
@@ -135,14 +132,14 @@ func (p *pipeliner) together(ctx context.Context, ops []*op) error {
 func (p *pipeliner) send(ctx context.Context, ops []*op) {
 	cmds := make([]redis.Cmder, 0, len(ops)+2)
 	var swaps []*op
-	var asked *witness // One will do: a batch nearly always has one master and one epoch.
+	var check *epochCheck // One will do: a batch nearly always has one master and one epoch.
 	for _, o := range ops {
 		if o.cmd != nil {
 			cmds = append(cmds, o.cmd)
 		} else {
 			swaps = append(swaps, o)
 		}
-		asked = cmp.Or(asked, o.witness)
+		check = cmp.Or(check, o.check)
 	}
 	share, first := 1, len(cmds)
 	if p.oneShard.Load() {
@@ -153,12 +150,12 @@ func (p *pipeliner) send(ctx context.Context, ops []*op) {
 	}
 	scripts := cmds[first:]
 
-	if asked == nil {
+	if check == nil {
 		p.exec(ctx, cmds)
 	} else {
-		confirmed := p.execWitnessed(ctx, cmds, asked)
+		passed := p.execChecked(ctx, cmds, check)
 		for _, o := range ops {
-			o.witnessed = confirmed && o.witness == asked && o.value.sends == 1
+			o.checked = passed && o.check == check
 		}
 	}
 	if p.cluster != nil && !p.mapped.Load() && cmds[0].Err() == nil {
@@ -190,14 +187,14 @@ func (p *pipeliner) exec(ctx context.Context, cmds []redis.Cmder) {
 	p.pipeline(ctx, again)
 }
 
-// execWitnessed is exec with a witness last. It reports whether that saw its epoch.
+// execChecked is exec with an epoch check last. It reports whether that passed.
 //
 // go-redis sends such a pipeline only once, so that a refusal of a claim in it is
 // known to be the whole story. What a broken connection cut short is sent again
-// here, without the witness.
-func (p *pipeliner) execWitnessed(ctx context.Context, cmds []redis.Cmder, w *witness) bool {
-	t := w.ask(ctx)
-	p.exec(ctx, t.appendTo(cmds))
+// here, without the check.
+func (p *pipeliner) execChecked(ctx context.Context, cmds []redis.Cmder, check *epochCheck) bool {
+	checkCmds := check.commands(ctx)
+	p.exec(ctx, checkCmds.appendTo(cmds))
 	var again []redis.Cmder
 	for _, cmd := range cmds {
 		if err := cmd.Err(); err != nil && !isReply(err) && p.resends && ctx.Err() == nil {
@@ -206,7 +203,7 @@ func (p *pipeliner) execWitnessed(ctx context.Context, cmds []redis.Cmder, w *wi
 		}
 	}
 	p.exec(ctx, again)
-	return w.confirms(t)
+	return check.passed(checkCmds)
 }
 
 func (p *pipeliner) pipeline(ctx context.Context, cmds []redis.Cmder) {

@@ -53,6 +53,7 @@ type probe struct {
 	records *records // under a prefix of its own
 	cfg     config
 	ids     [probeKeys]store.ID
+	standIn bool
 }
 
 func runProbe(parent context.Context, l *pipeliner, cfg config) error {
@@ -76,7 +77,7 @@ func runProbe(parent context.Context, l *pipeliner, cfg config) error {
 	for _, master := range masters {
 		steps = append(steps, func(ctx context.Context) error { return p.checkMaster(ctx, master) })
 	}
-	for _, step := range append(steps, p.tryCommands, p.tryCall, p.trySharing) {
+	for _, step := range append(steps, p.tryCommands, p.tryInfo, p.tryCall, p.trySharing) {
 		err := step(ctx)
 		switch {
 		case err == nil:
@@ -120,6 +121,7 @@ func isOutage(err error) bool {
 
 func (p *probe) checkMaster(ctx context.Context, master redis.UniversalClient) error {
 	found, err := readSettings(ctx, master, p.cfg)
+	p.standIn = found.standIn
 	switch {
 	case err != nil:
 		return err
@@ -142,7 +144,7 @@ func (p *probe) tryCommands(ctx context.Context) error {
 	var ops []*op
 	for _, call := range []string{
 		"'PEXPIRE', k, 10000", "'SET', k, 'v', 'PX', 10000", "'GET', k", "'GETRANGE', k, 0, 0", "'STRLEN', k", "'TYPE', k",
-		"'PTTL', k", "'EXISTS', k", "'DEL', k", "'HSET', k, 'v', 1", "'HINCRBY', k, 'v', 1", "'HGET', k, 'v'",
+		"'PTTL', k", "'EXISTS', k", "'DEL', k", "'HSET', k, 'v', 1", "'HGET', k, 'v'",
 		"'HMGET', k, 'v'", "'HSTRLEN', k, 'v'", "'HGETALL', k", "'HDEL', k, 'v'", "'TIME'",
 	} {
 		name, _, _ := strings.Cut(call[1:], "'")
@@ -161,6 +163,26 @@ func (p *probe) tryCommands(ctx context.Context) error {
 		default:
 			return fmt.Errorf("run %s on keys that start with %q: %w", o.key, p.cfg.prefix, err)
 		}
+	}
+	return nil
+}
+
+// tryInfo fails if a script cannot tell which process and which data it runs on.
+func (p *probe) tryInfo(ctx context.Context) error {
+	if p.standIn || p.cfg.allowEviction {
+		return nil
+	}
+	cmd := redis.NewStringCmd(ctx, "eval", "return redis.call('INFO', 'server', 'replication')", 1, p.records.key(p.ids[0]))
+	cmd.SetFirstKeyPos(3)
+	if err := p.records.pipeliner.alone(ctx, cmd); err != nil {
+		return fmt.Errorf("reach Redis: %w", err)
+	}
+	switch text, err := cmd.Result(); {
+	case err != nil && (!isReply(err) || isRecovering(err) || didNothing(err)):
+		return fmt.Errorf("run INFO in a script: %w", err)
+	case !strings.Contains(text, "run_id:") || !strings.Contains(text, "master_replid:"):
+		return unfit("a script cannot read run_id and master_replid from INFO on this server, so the store could miss " +
+			"a failover that loses records; use the server as the cache of package tiered, or accept that with WithEvictionRisk")
 	}
 	return nil
 }

@@ -24,12 +24,13 @@ type write struct {
 	old   store.Version
 	next  store.Record
 	value []byte // next, encoded
-	// witness, if set, is asked in the same round trip.
-	witness *witness
+	// check, if set, is made in the same round trip.
+	check *epochCheck
 
-	found     store.Record // what is there afterwards
-	written   bool         // that is next
-	witnessed bool         // the witness saw its epoch right after the write
+	found   store.Record // what is there afterwards
+	written bool         // that is next
+	checked bool         // the check passed
+	resent  bool         // the write was sent more than once, so perhaps not with the check
 }
 
 func (w *write) purpose() purpose.Purpose { return purpose.Of(w.old, w.next) }
@@ -57,7 +58,7 @@ func (w *write) op(ctx context.Context) *op {
 	} else {
 		*o = swapOp(w.key, appendHead(make([]byte, 0, headLen), w.old), w.value, w.next.TTL)
 	}
-	o.witness = w.witness
+	o.check = w.check
 	return o
 }
 
@@ -73,7 +74,7 @@ func swapOp(key string, head, value []byte, ttl time.Duration) op {
 func (rs *records) settle(ctx context.Context, w *write, o *op) (err error) {
 	defer func() { w.written = w.found.Is(w.next) }()
 	refused, failure := o.refused, o.err
-	w.witnessed = o.witnessed
+	w.checked, w.resent = o.checked, o.value.sends > 1
 	if claim, ok := o.cmd.(*redis.StringCmd); ok {
 		// The plain command that decides a first call also finds its answer.
 		var value []byte

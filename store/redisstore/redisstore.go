@@ -16,7 +16,8 @@ import (
 )
 
 // Store is a [store.Store] on Redis. It needs no closing: its heartbeat stops
-// when its client is closed, or when the store is garbage collected.
+// when its client is closed, or when the store is garbage collected. Close the
+// guard before the client, or a loss in the next 10 s waits for this server.
 type Store struct {
 	records  *records
 	replicas *replicas // nil unless asked for
@@ -29,12 +30,13 @@ type Store struct {
 // New claims, saves and reads some keys of its own, and names what is wrong. It
 // refuses clients other than [redis.Client] and [redis.ClusterClient], and a
 // server that it cannot reach, is too old, is not a master, denies a command
-// that the store needs, may evict records or will not say whether it does. It
-// accepts one that is full or failing over.
+// that the store needs, may evict records or will not say whether it does, or on
+// which it could not notice a loss. It accepts one that is full or failing over.
 //
 // A Redis that no store has used looks like one that has lost everything. On
 // such a server New takes 1.5 s, so that the first call need not wait for others
-// to put their records back. It uses at most half of ctx's time for that.
+// to put their records back. After a loss it waits for the put-back, for up to 12 s.
+// It uses at most half of ctx's time for either.
 func New(ctx context.Context, rdb redis.UniversalClient, opts ...Option) (*Store, error) {
 	cfg := newConfig(opts)
 	cfg.skipPause = skip.Has(ctx, skip.Pause)
@@ -59,9 +61,17 @@ func New(ctx context.Context, rdb redis.UniversalClient, opts ...Option) (*Store
 	return s, nil
 }
 
-// Get implements [store.Store].
+// Get implements [store.Store]. For [store.ReadyID] it also fails once new keys have
+// been refused for 2 s. For [store.LeaveID] it tells the other servers not to wait for
+// this one after a loss, until it next claims a key.
 func (s *Store) Get(ctx context.Context, id store.ID) (store.Record, error) {
+	if id == store.LeaveID && s.watcher != nil {
+		s.watcher.leave(ctx)
+	}
 	r, err := s.records.read(ctx, s.records.key(id))
+	if err == nil && id == store.ReadyID && s.watcher != nil {
+		err = s.watcher.ready()
+	}
 	if err != nil {
 		return store.Record{}, fmt.Errorf("redisstore: get: %w", err)
 	}
@@ -108,22 +118,19 @@ func (s *Store) answeredOtherwise(ctx context.Context, w *write) bool {
 	return w.found.State == store.Done && !w.written
 }
 
-func (s *Store) put(ctx context.Context, id store.ID, w *write) (err error) {
-	if s.watcher == nil {
+func (s *Store) put(ctx context.Context, id store.ID, w *write) error {
+	switch {
+	case s.watcher == nil:
 		return s.records.put(ctx, w)
+	case w.old != store.Version{} && !w.purpose().Acquires():
+		return s.putAsOwner(ctx, id, w)
 	}
-	sent := time.Since(origin)
-	if w.old == (store.Version{}) || w.purpose().Acquires() {
-		if err = s.acquire(ctx, w); err == nil && w.written {
-			w.found.VouchedSince = s.watcher.vouchedSince()
-		}
-	} else {
-		err = s.putAsOwner(ctx, id, w)
-	}
+	log := s.watcher.log
+	sent := log.now()
+	err := s.acquire(ctx, id, w)
 	// A claim that is given back must not be put back, even if it was gone already.
-	givenBack := w.next.State == store.Held && w.next.Lease <= 0 && s.watcher.writeLog.holds(id, w.old.Owner)
-	if err == nil && (w.written || givenBack) {
-		s.watcher.writeLog.add(id, w, sent)
+	if err == nil && w.next.State == store.Held && w.next.Lease <= 0 && log.claim(id).ownedBy(w.old.Owner) {
+		log.add(id, w, sent)
 	}
 	return err
 }
@@ -131,56 +138,79 @@ func (s *Store) put(ctx context.Context, id store.ID, w *write) (err error) {
 // acquire makes a write that asks for a key.
 //
 // A record that is absent, free or lapsed may only look so because of a loss. So
-// any result but somebody's answer counts only if the write was made in an epoch
-// whose put-back was over before it was sent. A write that was made too early
-// stays in Redis, where the put-back replaces it if the key had a record, and is
-// simply made again afterwards.
-func (s *Store) acquire(ctx context.Context, w *write) error {
-	for wrote := false; ; {
-		watch, err := s.watcher.of(ctx, w.key)
+// any result but somebody's answer counts only if the epoch was open before the write
+// was sent, and its check passed. A write that was made too early stays in Redis,
+// where a put-back replaces it if the key had a record, and is made again afterwards.
+func (s *Store) acquire(ctx context.Context, id store.ID, w *write) error {
+	ws := s.watcher
+	sent := ws.log.now()
+	for wrote, logged, retried := false, false, false; ; retried = true {
+		watch, err := ws.of(ctx, w.key)
 		if err != nil {
 			return unwrittenIf(!wrote, err)
 		}
-		before := watch.view.Load()
-		if !before.grants() {
+		if ws.leaving.Load() {
+			ws.leaving.Store(false)
+			watch.hurry()
+		}
+		v := watch.view.Load()
+		if !v.grants {
 			if s.answeredOtherwise(ctx, w) {
 				return nil
 			}
-			if before, err = watch.awaitGrants(ctx); errors.Is(err, errMoved) {
+			v, err = watch.awaitGrants(ctx)
+			if errors.Is(err, errMoved) {
 				continue
-			} else if err != nil {
+			}
+			if err != nil {
 				return unwrittenIf(!wrote, err)
 			}
 		}
 
-		w.witness = before.witness
-		if err = s.records.put(ctx, w); wrote {
-			err = afterWrite(err)
+		if !wrote {
+			sent = ws.log.now()
+		}
+		w.check = v.check
+		err = s.records.put(ctx, w)
+		if err != nil && wrote {
+			return afterWrite(err)
 		}
 		if err != nil {
 			return err
 		}
+		if logged && !w.written && w.next.Lease > 0 {
+			ws.log.forget(id, w.next.Version.Owner)
+		}
 		wrote = wrote || w.written
+		// A Cluster redirects every write to a slot that is moving, so a second try must do.
+		confirmed := w.checked && (!w.resent || retried && s.records.pipeliner.cluster != nil)
 		switch {
 		case w.found.State == store.Done && !w.written:
 			return nil
 		case !s.records.pipeliner.sameMaster(ctx, w.key, watch.marker):
 			// The key or the marker has moved, so the wrong server was asked.
-			if err := s.watcher.remap(ctx); err != nil {
+			if err := ws.remap(ctx); err != nil {
 				return unwrittenIf(!wrote, err)
 			}
-			continue
-		case w.witnessed:
+		case confirmed && !w.written:
 			return nil
-		}
-
-		now, err := watch.look(ctx)
-		switch {
-		case errors.Is(err, errMoved):
-		case err != nil && w.written:
-			return err
-		case err != nil, now.grants() && now.epoch == before.epoch:
-			return nil // With an error, it found another's claim, which runs nothing here.
+		case confirmed:
+			ws.log.add(id, w, sent)
+			logged = true
+			// If the epoch has ended meanwhile, the put-back may have missed this write.
+			if watch.view.Load().last.epoch == v.last.epoch {
+				w.found.VouchedSince = ws.vouchedSince()
+				return nil
+			}
+		default:
+			_, err := watch.look(ctx)
+			switch {
+			case err == nil, errors.Is(err, errMoved):
+			case w.written:
+				return err
+			default:
+				return nil // It found another's claim, which runs nothing here.
+			}
 		}
 	}
 }
@@ -188,37 +218,61 @@ func (s *Store) acquire(ctx context.Context, w *write) error {
 // putAsOwner makes a write by a key's owner.
 //
 // Another owner's record normally means that the key was taken over. But after a
-// loss it may be an old one from a snapshot, or a claim that was made too early,
-// and then this owner's write takes its place as the put-back would have.
+// loss it may be an old one from a snapshot, or a claim that was made too early. So
+// it counts only once this store's own claim has been put back against it.
 func (s *Store) putAsOwner(ctx context.Context, id store.ID, w *write) error {
-	own, owner, writeLog := w.old, w.old.Owner, s.watcher.writeLog
-	defer func() { w.old = own }()
-	if w.next.State == store.Released {
-		writeLog.forget(id, owner) // first, since a release that seems to fail may have landed
+	ws, owner := s.watcher, w.old.Owner
+	switch w.next.State {
+	case store.Released:
+		ws.log.forget(id, owner) // first, since a release that seems to fail may have landed
+	case store.Held:
+		markGranted(w.value)
 	}
-	for r := &w.found; ; {
-		losses := s.watcher.losses.Load()
-		if err := s.records.put(ctx, w); err != nil || w.written {
+	v := ws.viewOf(ctx, w.key)
+	for contested := v.putBack.restored.Load(); ; contested = true {
+		sent, quiet := ws.log.now(), v.putBack.restored.Load()
+		if err := s.records.put(ctx, w); err != nil {
 			return err
 		}
-		if r.Version == own {
-			w.old = own // The put-back has just restored it.
-			continue
-		}
-		if r.State == store.Done || r.Version.Owner == owner || !writeLog.holds(id, owner) {
+		found := w.found
+		switch {
+		case w.written:
+			e := ws.log.add(id, w, sent)
+			if e.value == nil || quiet && ws.viewOf(ctx, w.key).last.epoch == v.last.epoch {
+				return nil
+			}
+			// A put-back has overlapped this write, and may have missed or undone it.
+			return s.restore(ctx, e, ws.log.now()+1)
+		case found.Version == w.old:
+			continue // A put-back has just restored it.
+		case found.State == store.Done, found.Version.Owner == owner, !ws.log.claim(id).ownedBy(owner):
 			return nil
 		}
-		now, err := s.watcher.look(ctx, w.key)
+
+		watch, err := ws.of(ctx, w.key)
 		if err != nil {
 			return err
 		}
-		if now.repairing || s.watcher.losses.Load() != losses {
-			w.old = r.Version
-			continue
+		now, err := watch.look(ctx)
+		if err != nil {
+			return err
 		}
-		writeLog.forget(id, owner)
-		return nil
+		if contested && now.last.epoch == v.last.epoch {
+			ws.log.forget(id, owner)
+			return nil
+		}
+		v = now
+		if !v.putBack.restored.Load() {
+			if err := s.restore(ctx, ws.log.claim(id), v.putBack.intact); err != nil {
+				return err
+			}
+		}
 	}
+}
+
+// restore puts one entry back at once.
+func (s *Store) restore(ctx context.Context, e entry, intact time.Duration) error {
+	return (&restorer{records: s.records, log: s.watcher.log, intact: intact}).restore(ctx, e)
 }
 
 // Scan implements [store.Store] with SCAN, one master after another. In a

@@ -46,6 +46,10 @@ func readSettings(ctx context.Context, master redis.UniversalClient, cfg config)
 	if info["Sentinel"] != nil {
 		return settings{}, unfit("the server is a sentinel, which holds no records; use redis.NewFailoverClient")
 	}
+	if version != "" && info["Server"]["run_id"] == "" {
+		return settings{}, unfit("the server reports no run_id in INFO, as Dragonfly does not, so the store could not notice " +
+			"that it has restarted and lost records; use Redis or Valkey, or use this server as the cache of package tiered")
+	}
 	// A hosted service may have a limit that it does not report.
 	limit, policy := info["Memory"]["maxmemory"], info["Memory"]["maxmemory_policy"]
 	if !cfg.allowEviction && limit != "0" && policy != "" && policy != "noeviction" {

@@ -1,6 +1,7 @@
 -- Replaces each of KEYS whose value is absent or starts with the expected head.
 -- ARGV[1] is the type to write, "string" or "hash". Three arguments follow for
 -- each key: the expected head, the new value, and its lifetime in milliseconds.
+-- A head is 25 bytes, or 27 to include a claim's granted bit.
 -- Returns the positions of the keys that were left alone.
 local call, try = redis.call, redis.pcall
 local plain, refused = ARGV[1] == 'string', {}
@@ -18,9 +19,9 @@ local function fits(size)
 end
 
 for i = 1, #KEYS do
-  local key, value, ttl = KEYS[i], ARGV[3 * i], ARGV[3 * i + 1]
-  local head = try('GETRANGE', key, '0', '24')
-  if head == ARGV[3 * i - 1] or (head == '' and call('EXISTS', key) == 0) then
+  local key, expected, value, ttl = KEYS[i], ARGV[3 * i - 1], ARGV[3 * i], ARGV[3 * i + 1]
+  local head = try('GETRANGE', key, '0', #expected == 27 and '26' or '24')
+  if head == expected or (head == '' and call('EXISTS', key) == 0) then
     -- A full server stops a script only at a first write that takes memory.
     -- PEXPIRE and DEL take none, so a small answer can still be saved.
     if not plain then

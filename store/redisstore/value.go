@@ -19,7 +19,9 @@ import (
 //
 // The margin is how many milliseconds the key outlives its lease. The lease is
 // thus the key's PTTL less the margin: it runs on Redis's clock, and yet a
-// claim needs no script.
+// claim needs no script. The margin's top bit is set in a claim that its owner has
+// renewed or a store has put back, which shows that the claim was granted. Every
+// release ignores that bit when it works out the lease.
 //
 // A Done value above batch.Large is field "v" of a hash. A claim then meets a
 // short WRONGTYPE instead of pulling megabytes through a shared pipeline.
@@ -32,6 +34,8 @@ const (
 	headLen   = 25 // the part that the scripts compare
 	headerLen = headLen + 1 + 8
 	hashField = "v"
+
+	grantedAt, grantedBit = headLen + 1, 0x80
 )
 
 func keyOf(prefix string, id store.ID) string {
@@ -97,7 +101,7 @@ func decode(b []byte, ttl time.Duration) store.Record {
 	switch b[headLen] {
 	case tagHeld:
 		r.State = store.Held
-		r.Lease = leaseOf(b, ttl)
+		r.Lease = ttl - time.Duration(binary.BigEndian.Uint64(b[headLen+1:])&^(grantedBit<<56))*time.Millisecond
 	case tagReleased:
 		r.State = store.Released
 	default:
@@ -106,7 +110,21 @@ func decode(b []byte, ttl time.Duration) store.Record {
 	return r
 }
 
-// leaseOf returns the lease of a well-formed Held or Released value.
-func leaseOf(b []byte, ttl time.Duration) time.Duration {
-	return ttl - time.Duration(binary.BigEndian.Uint64(b[headLen+1:]))*time.Millisecond
+// markGranted changes a Held value, and returns it.
+func markGranted(b []byte) []byte {
+	b[grantedAt] |= grantedBit
+	return b
+}
+
+// longHead returns the head of a value, which is never nil. That of a claim includes
+// its granted bit, so that a swap fails if another store has set it meanwhile.
+func longHead(b []byte) []byte {
+	if len(b) > grantedAt {
+		return b[:grantedAt+1]
+	}
+	return append([]byte{}, b[:min(len(b), headLen)]...)
+}
+
+func isGranted(b []byte) bool {
+	return len(b) >= headerLen && b[0] == tagVersioned && b[grantedAt]&grantedBit != 0
 }

@@ -14,7 +14,21 @@ import (
 	"github.com/idempotency/idempotency/internal/wait"
 )
 
-// watch follows the epochs of one master, and puts records back in each new one.
+const (
+	// settingsInterval is how often a healthy master's settings are read. An eviction
+	// is noticed without that.
+	settingsInterval = 2 * time.Second
+	// claimsInterval is how often some of the write log's unknown claims are looked up.
+	claimsInterval = time.Minute
+)
+
+var (
+	// errMoved ends a watch whose marker no longer stands for a master.
+	errMoved = errors.New("the cluster's slots have moved")
+	errFull  = errors.New("the server has reached its maxmemory")
+)
+
+// watch follows the epochs of one master, and starts a put-back in each new one.
 // It runs on a timer, so there is no goroutine between two heartbeats.
 type watch struct {
 	parent *watcher
@@ -23,53 +37,63 @@ type watch struct {
 
 	mu      sync.Mutex
 	timer   *time.Timer
-	hurried bool  // the next step is wanted at once
-	retired error // why there are to be no more steps
+	hurried bool // the next step is wanted at once
+	moved   bool
 
 	// These belong to step, of which one runs at a time.
-	last     pulse
-	witness  *witness
-	doubt    bool      // Redis has been set to evict since the last pulse
-	seen     time.Time // when the last pulse was asked for
-	seenWell time.Time // the same, but only outside a put-back
-	vouched  pulse     // the last that moved the watcher's time of loss
-	repair   *repair   // of the last pulse's epoch
-	isLoss   bool      // that epoch is to be reported
+	settingsRead time.Time
+	claimsRead   time.Time
+	standIn      bool
+	vouchedFor   string // the last epoch whose final date the watcher has
 }
 
-// view is what one heartbeat found. A failed one keeps the findings before it.
+// view is what the heartbeats have found. A failed one keeps the findings before it.
 type view struct {
-	epoch     string // empty until Redis has answered
-	witness   *witness
-	peers     int64
-	repairing bool  // records are being put back
-	unfit     error // Redis's settings are unsafe
-	err       error // the heartbeat failed
+	state
+	check   *epochCheck
+	putBack *putBack // of the epoch
+	grants  bool
+	// refusing is since when new keys have been refused, or zero.
+	refusing time.Time
+	unfit    error // Redis's settings are unsafe
+	err      error // the heartbeat failed
 
 	asked    time.Time
 	replaced chan struct{} // nil in a watch's last view
 }
 
-// grants reports whether a claim may be granted in this view's epoch.
-func (v *view) grants() bool { return v.epoch != "" && !v.repairing && v.unfit == nil }
+// refusal returns why new keys are refused, if they are.
+func (v *view) refusal() error {
+	switch {
+	case v.err != nil:
+		return v.err
+	case v.last.full:
+		return errFull
+	case !v.grants && v.last.standing != left:
+		return errors.New("the servers are putting back records that Redis may have lost")
+	}
+	return nil
+}
 
 func startWatch(parent *watcher, marker string) *watch {
-	// No server has the first witness, so the first heartbeat loads another.
-	first := newWitness(parent.records.pipeliner, marker, false)
-	w := &watch{parent: parent, marker: marker, witness: first, repair: &repair{}}
-	w.view.Store(&view{replaced: make(chan struct{})})
+	w := &watch{parent: parent, marker: marker, claimsRead: time.Now()}
+	w.view.Store(&view{check: w.newCheck(""), putBack: noPutBack(0), refusing: time.Now(), replaced: make(chan struct{})})
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.timer = time.AfterFunc(0, w.run)
 	return w
 }
 
+func (w *watch) newCheck(epoch string) *epochCheck {
+	return &epochCheck{marker: w.marker, name: w.parent.name, epoch: epoch, heedsEvictions: !w.parent.cfg.allowEviction, log: w.parent.log}
+}
+
 // look returns the view of a heartbeat that is sent after the call.
 func (w *watch) look(ctx context.Context) (*view, error) {
-	now := time.Now()
+	now, before := time.Now(), w.view.Load()
 	w.hurry()
-	v, err := w.await(ctx, func(v *view) bool { return !v.asked.Before(now) })
-	if err = cmp.Or(err, v.err); err != nil {
+	v, err := w.await(ctx, func(v *view) bool { return v != before && !v.asked.Before(now) && (!v.jumped || v.err != nil) })
+	if err := cmp.Or(err, v.err); err != nil {
 		return nil, fmt.Errorf("check for lost records: %w", err)
 	}
 	return v, nil
@@ -77,7 +101,7 @@ func (w *watch) look(ctx context.Context) (*view, error) {
 
 // awaitGrants waits out a put-back.
 func (w *watch) awaitGrants(ctx context.Context) (*view, error) {
-	v, err := w.await(ctx, func(v *view) bool { return v.grants() || v.unfit != nil })
+	v, err := w.await(ctx, func(v *view) bool { return v.grants || v.unfit != nil })
 	if err != nil {
 		if v.err != nil && !errors.Is(err, v.err) {
 			err = fmt.Errorf("%w, after %w", err, v.err)
@@ -86,9 +110,6 @@ func (w *watch) awaitGrants(ctx context.Context) (*view, error) {
 	}
 	return v, v.unfit
 }
-
-// errMoved ends a watch whose marker no longer stands for a master.
-var errMoved = errors.New("the cluster's slots have moved")
 
 // await returns the latest view, also with an error.
 func (w *watch) await(ctx context.Context, enough func(*view) bool) (*view, error) {
@@ -118,157 +139,156 @@ func (w *watch) hurry() {
 	}
 }
 
-func (w *watch) retire(why error) {
+func (w *watch) retire() {
 	w.mu.Lock()
-	w.retired = why
+	w.moved = true
 	w.mu.Unlock()
 	w.hurry()
 }
 
 func (w *watch) run() {
 	w.mu.Lock()
-	retired := w.retired
+	moved := w.moved
 	w.hurried = false
 	w.mu.Unlock()
-	if retired != nil {
-		w.publish(func(v *view) { v.epoch, v.err, v.replaced = "", retired, nil })
+	old := w.view.Load()
+	defer close(old.replaced)
+	next := *old
+	next.asked, next.replaced = time.Now(), make(chan struct{})
+	if moved || w.parent.stopped.Load() {
+		next.putBack.cancel()
+		next.grants, next.err, next.replaced = false, redis.ErrClosed, nil
+		if moved {
+			next.err = errMoved
+		}
+		w.view.Store(&next)
 		return
 	}
-	delay, err := wait.For(context.Background(), func() (time.Duration, error) { return w.step(), nil })
-	if err != nil { // A hook or the logger has panicked.
-		w.fail(time.Now(), err)
-		delay = beatInterval
+
+	// wait.For turns a panic in a hook or in the logger into an error.
+	start, err := wait.For(context.Background(), func() (func(), error) { return w.step(&next) })
+	next.err = err
+	next.grants = next.unfit == nil && next.state.grants(w.parent.cfg.memory > 0)
+	if next.refusal() == nil {
+		next.refusing = time.Time{}
+	} else if next.refusing.IsZero() {
+		next.refusing = next.asked
 	}
+	w.view.Store(&next)
+	if start != nil {
+		go start() // only now, since a write that the put-back misses must see the new epoch
+	}
+
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.hurried {
-		delay = 0
-	}
-	w.timer.Reset(delay)
-}
-
-func (w *watch) publish(change func(*view)) {
-	old := w.view.Load()
-	next := *old
-	next.replaced = make(chan struct{})
-	change(&next)
-	w.view.Store(&next)
-	close(old.replaced)
-}
-
-// step is one heartbeat and some of the put-back. It returns the time to the next.
-func (w *watch) step() time.Duration {
-	asked := time.Now()
-	p, err := w.beat()
-	w.parent.followCluster(w, err != nil)
-	if err != nil {
-		w.fail(asked, err)
-		return beatInterval - time.Since(asked)
-	}
-	if p.epoch != w.last.epoch {
-		w.begin(p)
-	}
-	r := w.repair
-	repairing := w.parent.cfg.memory > 0 && (p.wait > 0 || r.needed)
-	if !repairing {
-		w.seenWell = asked
-		if p.epoch != w.vouched.epoch || p.lost != w.vouched.lost {
-			w.parent.vouch(time.Now().Add(-p.lostAgo))
-			w.vouched = p
-		}
-	}
-	w.last, w.seen, w.doubt = p, asked, false
-	w.publish(func(v *view) {
-		*v = view{epoch: p.epoch, witness: w.witness, peers: p.peers, repairing: repairing, asked: asked, replaced: v.replaced}
-	})
-
-	if p.wait > 0 {
-		r.refresh()
-	}
-	if r.done {
-		r.needed = false
-		return min(cmp.Or(p.wait, beatInterval), beatInterval)
-	}
-	if !r.work() {
-		return beatInterval
-	}
-	if r.done && w.isLoss {
-		w.parent.reportLoss(w.marker, causes[p.cause], r.restored)
-	}
-	return 0
-}
-
-// begin starts the put-back for an epoch that is new to this watch.
-func (w *watch) begin(p pulse) {
-	// To a store that has just started, an empty Redis is no news.
-	w.isLoss = w.last.epoch != "" || p.wait > 0 && p.cause != "emptied"
-	w.repair = &repair{
-		records: w.parent.records, writeLog: w.parent.writeLog, marker: w.marker,
-		seen: w.seen, seenWell: w.seenWell, done: true,
-	}
-	if w.isLoss || p.wait > 0 {
-		w.parent.losses.Add(1)
-		w.repair.start()
+	switch {
+	case w.hurried:
+		w.timer.Reset(0)
+	case err != nil:
+		w.timer.Reset(heartbeatInterval - time.Since(next.asked))
+	default:
+		w.timer.Reset(next.nextHeartbeat())
 	}
 }
 
-func (w *watch) fail(asked time.Time, err error) {
-	_, isUnfit := errors.AsType[unfitError](err)
-	if isUnfit && w.view.Load().unfit == nil {
-		w.parent.logger().Error("idempotency: new keys are refused", "error", err.Error())
-	}
-	w.doubt = w.doubt || isUnfit
-	w.publish(func(v *view) {
-		if v.asked, v.err = asked, err; isUnfit {
-			v.unfit = err
-		}
-	})
-	if errors.Is(err, redis.ErrClosed) {
-		w.parent.stop()
-	}
-}
-
-// beat checks the server, and leaves a witness of its epoch in w.witness.
-func (w *watch) beat() (pulse, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), beatTimeout)
+// step sends one heartbeat, and takes its reply into v. It may return a put-back to start.
+func (w *watch) step(v *view) (start func(), _ error) {
+	ctx, cancel := context.WithTimeout(context.Background(), heartbeatTimeout)
 	defer cancel()
-	l, cfg := w.parent.records.pipeliner, w.parent.cfg
-	master, err := l.masterOf(ctx, w.marker)
+	ws := w.parent
+	r, err := w.heartbeat(ctx, v)
+	ws.followCluster(w, err != nil)
 	if err != nil {
-		return pulse{}, err
-	}
-	b := beat{
-		marker: w.marker, store: w.parent.name, heedsEvictions: !cfg.allowEviction, pause: pause,
-		epoch: w.last.epoch, peers: w.last.peers, doubt: w.doubt,
-	}
-	if b.heedsEvictions || b.epoch == "" {
-		found, err := readSettings(ctx, master, cfg)
-		if err != nil {
-			return pulse{}, err
+		if errors.Is(err, redis.ErrClosed) {
+			ws.stop()
 		}
-		if (found.standIn || cfg.skipPause) && b.epoch == "" {
-			b.pause = 0
+		return nil, err
+	}
+	before := v.state
+	v.state = before.after(r, ws.cfg.joinWait())
+	if r.epoch == "" {
+		return nil, nil
+	}
+	if r.epoch != before.last.epoch {
+		intact := before.intactBefore(r, v.putBack.endedAt())
+		v.putBack.cancel()
+		if before.jumped {
+			ws.log.reviseClaims()
 		}
+		v.check, v.putBack = w.newCheck(r.epoch), noPutBack(ws.log.now())
+		if r.standing == awaited {
+			// To a store that has just started, an empty Redis is no news.
+			v.putBack, start = newPutBack(w, v.check, intact, before.last.epoch != "" || r.cause != "emptied", r.cause)
+		}
+	} else {
+		v.check.acknowledge(r.stamp)
 	}
-	if w.repair.needed {
-		b.hold = hold
+	v.check.reading.Store(&r.reading)
+	if w.vouchedFor != r.epoch && (r.open || ws.cfg.memory == 0) {
+		ws.vouch(r.received.Add(-r.lostAgo))
+		w.vouchedFor = r.epoch
+		prepareRollback(ctx, ws.records.pipeliner, ws.records.prefix, w.marker, r.lostAgo)
 	}
-	if w.repair.done && cfg.memory > 0 {
-		b.finished = w.repair.seen
+	if r.open && v.marked && time.Since(w.claimsRead) >= claimsInterval {
+		w.claimsRead = time.Now()
+		(&restorer{records: ws.records, log: ws.log, check: v.check}).forgetSettled(ctx)
 	}
+	return start, nil
+}
 
-	t := w.witness.ask(ctx)
-	p, err := b.send(ctx, l, t)
-	if err != nil || p.epoch == w.witness.epoch && t.script.Err() == nil && t.script.Val() == p.epoch {
-		return p, err
+func (w *watch) heartbeat(ctx context.Context, v *view) (heartbeatReply, error) {
+	ws := w.parent
+	h := heartbeat{state: v.state, check: v.check, status: ready, putsBack: ws.cfg.memory > 0, pause: pause}
+	master, err := ws.records.pipeliner.masterOf(ctx, w.marker)
+	if err != nil {
+		return heartbeatReply{}, err
 	}
-	b.doubt = b.doubt || isNoScript(t.script.Err())
-	next := newWitness(l, w.marker, b.heedsEvictions)
-	t = next.load(ctx)
-	if p, err = b.send(ctx, l, t); err != nil {
-		return pulse{}, err
+	if err := w.checkSettings(ctx, master, v); err != nil {
+		return heartbeatReply{}, err
 	}
-	next.epoch, w.witness = p.epoch, next
-	next.confirms(t) // learns whether CONFIG is allowed
-	return p, t.script.Err()
+	if v.last.epoch == "" {
+		if w.standIn || ws.cfg.skipPause {
+			h.pause = 0
+		}
+		h.inheritedAge, err = inheritedAge(ctx, master, ws.records.prefix, w.marker)
+		if err != nil {
+			return heartbeatReply{}, err
+		}
+	}
+	switch {
+	case !v.putBack.restored.Load():
+		h.status = restoring
+	case ws.leaving.Load():
+		h.status = left
+	}
+	if h.status == left || !v.marked {
+		v.check.acked.Store(0) // The stamp goes, even if the reply is lost.
+	}
+	return h.send(ctx, ws.records.pipeliner)
+}
+
+// checkSettings reads the master's settings if they are due, and fails if they are unsafe.
+func (w *watch) checkSettings(ctx context.Context, master redis.UniversalClient, v *view) error {
+	ws := w.parent
+	due := time.Since(w.settingsRead) >= settingsInterval || v.unfit != nil || !v.marked && v.last.isMember()
+	if v.last.epoch != "" && (!due || ws.cfg.allowEviction) {
+		return nil
+	}
+	found, err := readSettings(ctx, master, ws.cfg)
+	if _, isUnfit := errors.AsType[unfitError](err); isUnfit {
+		isNews := v.unfit == nil
+		v.unfit = err
+		v.putBack.ended.Store(0) // A restart may hide the evictions, so no stamp proves anything now.
+		if isNews {
+			ws.logger().Error("idempotency: new keys are refused", "error", err.Error())
+		}
+	}
+	if err != nil {
+		return err
+	}
+	v.unfit, w.standIn, w.settingsRead = nil, found.standIn, time.Now()
+	if !v.marked && v.check.heedsEvictions && ws.records.pipeliner.oneShard.Load() { // CONFIG has no key to be routed by.
+		v.check.readsPolicy.Store(master.ConfigGet(ctx, "maxmemory-policy").Val()["maxmemory-policy"] == "noeviction")
+	}
+	return nil
 }

@@ -18,32 +18,38 @@ import (
 	"github.com/idempotency/idempotency/store"
 )
 
-// remapInterval is how soon an idle store finds a new master of a Cluster.
-const remapInterval = 10 * time.Second
+const (
+	// remapInterval is how soon an idle store finds a new master of a Cluster.
+	remapInterval = 10 * time.Second
+	// nameLen gives a store's name 60 random bits.
+	nameLen = 12
+)
 
 // watcher keeps a watch on each master, and adds up what they find. It does not
 // point to its Store, which can therefore be collected.
 type watcher struct {
-	records  *records
-	writeLog *writeLog
-	cfg      config
-	name     string // of this store among those on a marker
+	records *records
+	log     *writeLog
+	cfg     config
+	name    string // of this store in a roster
 
 	// watches are by the master's address in a Cluster, and else under "". The
 	// map is replaced under mu, and never changed.
 	watches atomic.Pointer[map[string]*watch]
 	remaps  singleflight.Group
-	losses  atomic.Int64 // counts the put-backs that have begun
 	vouched atomic.Pointer[time.Time]
 	untold  atomic.Pointer[error] // a loss that no observer has heard of
+	// leaving is set from a guard's Close until the next claim. The store goes on
+	// watching and putting back, but nobody waits for it.
+	leaving atomic.Bool
+	stopped atomic.Bool
 
 	mu       sync.Mutex
-	stopped  bool
 	remapped time.Time
 }
 
 func newWatcher(rs *records, cfg config) *watcher {
-	ws := &watcher{records: rs, writeLog: newWriteLog(cfg.memory), cfg: cfg, name: rand.Text(), remapped: time.Now()}
+	ws := &watcher{records: rs, log: newWriteLog(cfg.memory), cfg: cfg, name: rand.Text()[:nameLen], remapped: time.Now()}
 	ws.watches.Store(&map[string]*watch{})
 	return ws
 }
@@ -51,32 +57,43 @@ func newWatcher(rs *records, cfg config) *watcher {
 // start begins to watch, and spares the first calls a wait. Whatever it cannot
 // do now is left to those calls.
 func (ws *watcher) start(ctx context.Context) {
-	limit := patience + beatTimeout
+	limit := silence + maxRefusal
 	if deadline, ok := ctx.Deadline(); ok {
 		limit = min(limit, time.Until(deadline)/2)
 	}
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	_ = ws.remap(ctx)
-	joined, alone := time.Now(), true
 	for _, w := range *ws.watches.Load() {
-		v, _ := w.await(ctx, func(v *view) bool { return v.grants() || v.err != nil })
-		alone = alone && v.peers <= 1
-	}
-	if !alone && ws.cfg.memory > 0 && !ws.cfg.skipPause {
-		// The others must have counted this store before it writes, or they could
-		// take a put-back for complete without it.
-		_ = wait.Sleep(ctx, time.Until(joined.Add(beatInterval+beatInterval/4)))
+		_, _ = w.await(ctx, func(v *view) bool { return v.grants || v.err != nil })
 	}
 }
 
-func (ws *watcher) stop() {
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	ws.stopped = true
-	for _, w := range *ws.watches.Load() {
-		w.retire(redis.ErrClosed)
+// stop ends each watch at its next heartbeat.
+func (ws *watcher) stop() { ws.stopped.Store(true) }
+
+// leave takes the store off the rosters, and waits until the other stores know.
+func (ws *watcher) leave(ctx context.Context) {
+	ws.leaving.Store(true)
+	watches := *ws.watches.Load()
+	for _, w := range watches {
+		w.hurry()
 	}
+	for _, w := range watches {
+		_, _ = w.await(ctx, func(v *view) bool {
+			return v.err != nil || !ws.leaving.Load() || !v.last.isMember() && !v.last.sent.Before(v.announced)
+		})
+	}
+}
+
+// ready fails if some master has refused new keys for longer than a loss should take.
+func (ws *watcher) ready() error {
+	for _, w := range *ws.watches.Load() {
+		if v := w.view.Load(); !v.refusing.IsZero() && time.Since(v.refusing) > maxRefusal {
+			return fmt.Errorf("new keys have been refused for %v: %w", time.Since(v.refusing).Round(time.Second), v.refusal())
+		}
+	}
+	return nil
 }
 
 // current returns the watch on key's master, if there is one yet.
@@ -104,12 +121,12 @@ func (ws *watcher) of(ctx context.Context, key string) (*watch, error) {
 	return nil, cmp.Or(err, errors.New("the cluster has no master for the key"))
 }
 
-func (ws *watcher) look(ctx context.Context, key string) (*view, error) {
-	w, err := ws.of(ctx, key)
-	if err != nil {
-		return nil, err
+// viewOf returns the view of key's master, or an empty one.
+func (ws *watcher) viewOf(ctx context.Context, key string) *view {
+	if w := ws.current(ctx, key); w != nil {
+		return w.view.Load()
 	}
-	return w.look(ctx)
+	return &view{putBack: noPutBack(0)}
 }
 
 // remap gives each master a watch. Callers share one look at the cluster.
@@ -123,12 +140,13 @@ func (ws *watcher) remap(ctx context.Context) error {
 }
 
 func (ws *watcher) remapNow() (any, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), beatTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), heartbeatTimeout)
 	defer cancel()
 	found, err := wait.For(ctx, func() (markers, error) { return findMarkers(ctx, ws.records) })
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	if ws.remapped = time.Now(); err != nil || ws.stopped {
+	ws.remapped = time.Now()
+	if err != nil || ws.stopped.Load() {
 		return nil, cmp.Or(err, redis.ErrClosed)
 	}
 	old := map[string]*watch{}
@@ -137,7 +155,8 @@ func (ws *watcher) remapNow() (any, error) {
 	}
 	watches := map[string]*watch{}
 	for addr, marker := range found.byAddr {
-		if watches[addr] = old[marker]; watches[addr] == nil {
+		watches[addr] = old[marker]
+		if watches[addr] == nil {
 			watches[addr] = startWatch(ws, marker)
 		}
 		delete(old, marker)
@@ -146,7 +165,7 @@ func (ws *watcher) remapNow() (any, error) {
 		if found.masterDown {
 			watches[marker] = w // It may be that master's, and must see its successor.
 		} else {
-			w.retire(errMoved)
+			w.retire()
 		}
 	}
 	ws.watches.Store(&watches)
@@ -187,10 +206,14 @@ func (ws *watcher) vouch(since time.Time) {
 func (ws *watcher) logger() *slog.Logger { return cmp.Or(ws.cfg.logger, slog.Default()) }
 
 func (ws *watcher) reportLoss(marker, cause string, n tally) {
-	ws.logger().Warn("idempotency: Redis may have lost records; this server has put back those that it had",
-		"cause", "Redis "+cause, "marker", marker, "answers", n.answers, "identities", n.identities, "claims", n.claims)
 	loss := fmt.Errorf("redisstore: Redis %s; put back %d answers, %d identities and %d claims", cause, n.answers, n.identities, n.claims)
 	ws.untold.Store(&loss)
+	// A logger that panics must not stop the put-back.
+	_, _ = wait.For(context.Background(), func() (struct{}, error) {
+		ws.logger().Warn("idempotency: Redis may have lost records; this server has put back those that it had",
+			"cause", "Redis "+cause, "marker", marker, "answers", n.answers, "identities", n.identities, "claims", n.claims)
+		return struct{}{}, nil
+	})
 }
 
 // takeNotices returns a loss that was found in the background, once. ws may be nil.

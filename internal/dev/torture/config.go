@@ -56,7 +56,7 @@ type config struct {
 	duration    time.Duration
 	stores      []storeKind
 	broken      breakage
-	losses      []loss // if any, their rounds are made instead
+	losses      []topology // if any, their rounds are made instead
 }
 
 // parseFlags also writes its error to output.
@@ -66,15 +66,15 @@ func parseFlags(args []string, output io.Writer) (config, error) {
 	flags.SetOutput(output)
 	flags.Uint64Var(&cfg.seed, "seed", 1, "the first seed")
 	flags.Uint64Var(&cfg.seeds, "seeds", 1, "how many consecutive seeds to run and add up")
-	flags.DurationVar(&cfg.duration, "duration", 30*time.Second, "time under faults for each seed, shared among the stores")
+	flags.DurationVar(&cfg.duration, "duration", 30*time.Second, "time under faults for each seed, shared among the stores;\nwith -losses, for each round")
 	flags.Func("stores", "a comma-separated `list` (default redis,postgres,tiered)", func(list string) (err error) {
 		cfg.stores, err = listOf(storeKinds, list)
 		return err
 	})
-	flags.Func("losses", "make Redis lose records instead: all, or a `list` from "+fmt.Sprint(losses), func(list string) (err error) {
-		cfg.losses = losses
+	flags.Func("losses", "make Redis lose records instead: all, or a `list` from "+fmt.Sprint(topologies), func(list string) (err error) {
+		cfg.losses = topologies
 		if list != "all" {
-			cfg.losses, err = listOf(losses, list)
+			cfg.losses, err = listOf(topologies, list)
 		}
 		return err
 	})

@@ -52,16 +52,18 @@
 //
 // The kinds of call are listed in kind.go.
 //
-// With -losses it makes other rounds, in which a Redis with no AOF loses records
-// while three servers with default settings take calls. Each loss comes once with
-// the servers alive, and once with all of them killed. Keys are the caller's own,
-// generated, resumed through KeyFromError, or dated a day ahead or behind. They
-// are repeated at random servers throughout, and at the end by a new process.
-// With the servers killed, the caller's own keys are not repeated. The checks:
+// With -losses it makes other rounds, on a standalone Redis, behind Sentinel or on a
+// Cluster, with no AOF. Three servers with default settings take calls, while two
+// seeded schedules overlap. One flushes, stalls, crashes, restores or fails over Redis,
+// or makes it evict. The other freezes servers, and in every second round also kills
+// them or shuts them down, and starts others. Keys are the caller's own, generated,
+// resumed through KeyFromError, or dated a day ahead or behind. They are repeated at
+// random servers throughout, and at the end by a new process. Where servers are
+// replaced, the caller's own keys are not repeated. The checks:
 //
 //  1. No key's effect happened twice.
-//  2. The last retry got the first answer or, with the servers killed, "unknown".
-//  3. Every call that began after the loss ran.
+//  2. The last retry got the first answer or, where servers are replaced, "unknown".
+//  3. Every call that began after the last loss ran.
 //  4. One call in seven has four steps, under WithRerun and a shorter lease. Check 7
 //     above holds for those, and its failures are counted with the other three.
 //

@@ -5,9 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/idempotency/idempotency/internal/wait"
 )
@@ -21,42 +25,44 @@ const (
 
 var lossBreakages = []breakage{breakNotice, breakPutBack, breakDate}
 
-// phase is how long calls are made before a loss, how long an outage lasts, and
-// how long calls go on once new keys flow again.
+// phase is the unit of a loss round's times.
 const phase = 600 * time.Millisecond
 
-// lossRound is one way for Redis to lose records, under load, with the guard, the
-// store and the driver all on their default settings.
+// lossRound is one seeded schedule of losses under load, with the guard, the store
+// and the driver all on their default settings.
 type lossRound struct {
-	loss       loss
+	topology topology
+	seed     uint64
+	duration time.Duration
+	// serversDie says that servers also stop and start. Otherwise they only freeze.
 	serversDie bool
 	broken     breakage
 
 	fleet  fleet
 	ledger ledger
 
+	events                                                      atomic.Int64
 	keys, doubleRuns, wrongAnswers, notRun, unknown, stepReruns int
-	// resumption is from Redis being back until new keys flow on every server.
-	resumption time.Duration
 }
 
-// lossCommand makes two rounds for each loss, and returns the exit status.
+// lossCommand makes two rounds for each seed and topology, and returns the exit status.
 func lossCommand(ctx context.Context, cfg config, stdout, stderr io.Writer) int {
-	const format = "%-10s%-9s%8v%13v%15v%9v%9v%19v%15v\n"
-	fmt.Fprintf(stdout, format, "loss", "servers", "keys", "double runs", "wrong answers", "not run", "unknown", "reruns with steps", "new keys after")
+	const format = "%-12s%4v  %-9s%7v%8v%13v%15v%9v%9v%19v\n"
+	fmt.Fprintf(stdout, format, "redis", "seed", "servers", "events", "keys", "double runs", "wrong answers", "not run", "unknown", "reruns with steps")
 	status := 0
-	for _, l := range cfg.losses {
-		for _, serversDie := range []bool{false, true} {
-			r := &lossRound{loss: l, serversDie: serversDie, broken: cfg.broken}
-			fate := map[bool]string{false: "live", true: "killed"}[serversDie]
-			if err := r.run(ctx); err != nil {
-				fmt.Fprintf(stderr, "torture: %s, servers %s: %v\n", l, fate, err)
-				return max(status, exitFailure)
-			}
-			fmt.Fprintf(stdout, format, l, fate, r.keys, r.doubleRuns, r.wrongAnswers, r.notRun, r.unknown, r.stepReruns,
-				r.resumption.Round(10*time.Millisecond))
-			if r.doubleRuns+r.wrongAnswers+r.notRun > 0 {
-				status = exitViolation
+	for i := range cfg.seeds {
+		for _, t := range cfg.losses {
+			for _, serversDie := range []bool{false, true} {
+				r := &lossRound{topology: t, seed: cfg.seed + i, duration: cfg.duration, serversDie: serversDie, broken: cfg.broken}
+				fate := map[bool]string{false: "live", true: "replaced"}[serversDie]
+				if err := r.run(ctx); err != nil {
+					fmt.Fprintf(stderr, "torture: %s, seed %d, servers %s: %v\n", t, r.seed, fate, err)
+					return max(status, exitFailure)
+				}
+				fmt.Fprintf(stdout, format, t, r.seed, fate, r.events.Load(), r.keys, r.doubleRuns, r.wrongAnswers, r.notRun, r.unknown, r.stepReruns)
+				if r.doubleRuns+r.wrongAnswers+r.notRun > 0 {
+					status = exitViolation
+				}
 			}
 		}
 	}
@@ -64,7 +70,7 @@ func lossCommand(ctx context.Context, cfg config, stdout, stderr io.Writer) int 
 }
 
 func (r *lossRound) run(ctx context.Context) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, 4*patience, errors.New("the round took too long"))
+	ctx, cancel := context.WithTimeoutCause(ctx, r.duration+6*patience, errors.New("the round took too long"))
 	defer cancel()
 	dir, err := os.MkdirTemp("", "idempotency-ledger-")
 	if err != nil {
@@ -73,7 +79,7 @@ func (r *lossRound) run(ctx context.Context) error {
 	defer os.RemoveAll(dir)
 	r.ledger = ledger(dir)
 
-	redis, err := startForgetful(r.loss)
+	redis, err := startForgetful(r.topology)
 	if err != nil {
 		return err
 	}
@@ -101,39 +107,78 @@ func (r *lossRound) run(ctx context.Context) error {
 	return r.examine(ctx, addrs, calls)
 }
 
+// applyFaults disturbs Redis and the servers at once, and then waits for new keys to flow.
 func (r *lossRound) applyFaults(ctx context.Context, redis *forgetful, load *lossLoad) error {
-	pause := func() error { return wait.Sleep(ctx, phase) }
-	ifServersDie := func(step func() error) func() error {
-		if r.serversDie {
-			return step
+	// Some calls have their replies dropped, so that they are still retrying at the loss.
+	redisEvents := make([]lossEvent, len(redis.events))
+	for i, event := range redis.events {
+		redisEvents[i] = func(ctx context.Context, rng *rand.Rand) error {
+			load.dropping.Store(true)
+			defer load.dropping.Store(false)
+			return errors.Join(sleepUpTo(ctx, rng, phase/2), event(ctx, rng))
 		}
-		return func() error { return nil }
 	}
-	var back time.Time
-	for _, step := range []func() error{
-		pause,
-		redis.lag,
-		load.dropReplies,
-		pause,
-		ifServersDie(func() error { return r.fleet.stop(ctx, syscall.SIGKILL, r.fleet.slots...) }),
-		redis.lose,
-		// By now the clients know which of their connections are dead.
-		ifServersDie(func() error { return wait.Sleep(ctx, phase/6) }),
-		// A call that is resumed counts from its first attempt. It is known not to
-		// have run only if the servers can tell that the last loss came before that.
-		func() error { return load.expectRuns(!r.serversDie && r.loss != lossTwice) },
-		func() error { return redis.recover(ctx) },
-		func() error { back = time.Now(); return nil },
-		ifServersDie(func() error { return r.fleet.startTogether(ctx) }),
-		func() error { return load.awaitNewKeys(ctx) },
-		func() error { r.resumption = time.Since(back); return nil },
-		pause,
-	} {
-		if err := step(); err != nil {
+	var tracks errgroup.Group
+	for stream, events := range [][]lossEvent{redisEvents, r.serverEvents()} {
+		tracks.Go(func() error { return r.play(ctx, rand.New(rand.NewPCG(r.seed, uint64(stream))), events) })
+	}
+	if err := tracks.Wait(); err != nil {
+		return err
+	}
+	if r.serversDie {
+		// The last loss finds the first servers gone, so that only dates can cover their keys.
+		if err := errors.Join(r.replaceAll(ctx, stopGracefully), redis.flush(ctx, rand.New(rand.NewPCG(r.seed, 0)))); err != nil {
 			return err
 		}
 	}
+	if err := load.awaitNewKeys(ctx); err != nil {
+		return err
+	}
+	load.mustRun.Store(true)
+	return wait.Sleep(ctx, phase)
+}
+
+// play makes events in seeded orders, until the round's time is up and each has come once.
+func (r *lossRound) play(ctx context.Context, rng *rand.Rand, events []lossEvent) error {
+	for end := time.Now().Add(r.duration); time.Now().Before(end); {
+		for _, i := range rng.Perm(len(events)) {
+			if err := errors.Join(sleepUpTo(ctx, rng, 3*phase), events[i](ctx, rng)); err != nil {
+				return err
+			}
+			r.events.Add(1)
+		}
+	}
 	return nil
+}
+
+func (r *lossRound) serverEvents() []lossEvent {
+	anySlot := func(rng *rand.Rand) *slot { return r.fleet.slots[rng.IntN(fleetSize)] }
+	freeze := func(ctx context.Context, rng *rand.Rand) error {
+		proc := anySlot(rng).proc
+		proc.Pause()
+		defer proc.Resume()
+		return sleepUpTo(ctx, rng, 6*phase)
+	}
+	if !r.serversDie {
+		return []lossEvent{freeze, freeze}
+	}
+	return []lossEvent{
+		freeze,
+		func(ctx context.Context, rng *rand.Rand) error {
+			return r.fleet.replace(ctx, stopGracefully, anySlot(rng))
+		},
+		func(ctx context.Context, rng *rand.Rand) error {
+			return r.fleet.replace(ctx, syscall.SIGKILL, anySlot(rng))
+		},
+		func(ctx context.Context, _ *rand.Rand) error { return r.replaceAll(ctx, syscall.SIGKILL) },
+	}
+}
+
+func (r *lossRound) replaceAll(ctx context.Context, sig syscall.Signal) error {
+	if err := r.fleet.stop(ctx, sig, r.fleet.slots...); err != nil {
+		return err
+	}
+	return r.fleet.startTogether(ctx)
 }
 
 // examine has a new process retry every key that is protected, and counts effects.

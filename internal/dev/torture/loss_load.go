@@ -40,7 +40,7 @@ type lossCall struct {
 	Key string
 
 	dated   bool   // the client generated the key
-	mustRun bool   // it began after the loss
+	mustRun bool   // it began after the last loss
 	receipt string // the first that a server gave
 }
 
@@ -106,7 +106,8 @@ type lossLoad struct {
 	cancel, stopNew context.CancelFunc
 	work            sync.WaitGroup
 
-	dropping, mustRun, resuming atomic.Bool
+	// dropping keeps some calls retrying. mustRun says that the last loss is over.
+	dropping, mustRun atomic.Bool
 
 	mu    sync.Mutex
 	calls []*lossCall
@@ -147,23 +148,6 @@ func (l *lossLoad) stop(abandon bool) []*lossCall {
 	return l.calls
 }
 
-// dropReplies keeps some of the calls from now on retrying until the loss.
-func (l *lossLoad) dropReplies() error {
-	l.dropping.Store(true)
-	return nil
-}
-
-// expectRuns says that the loss has happened, so that every call from now on must
-// run. With resuming, some of them give up after one attempt and are resumed.
-func (l *lossLoad) expectRuns(resuming bool) error {
-	l.dropping.Store(false)
-	// A server adds 0.1 s to a key's age, so one that is resumed from just after
-	// the loss may seem to be from before it.
-	time.AfterFunc(150*time.Millisecond, func() { l.resuming.Store(resuming) })
-	l.mustRun.Store(true)
-	return nil
-}
-
 func (l *lossLoad) add(dated, mustRun bool) *lossCall {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -199,7 +183,7 @@ func (l *lossLoad) first() {
 		_, _ = l.charge(l.ctx, c.Op, "order-"+uuid.NewString(), tryOnce, noting)
 	case kind == 0:
 		_, _ = l.charge(l.ctx, c.Op, "order-"+uuid.NewString(), tryOften, noting)
-	case kind == 2 && (!c.mustRun || l.resuming.Load()):
+	case kind == 2:
 		if _, err := l.charge(l.ctx, c.Op, "", tryOnce, noting); err != nil {
 			key, _ := idempotency.KeyFromError(err)
 			_, _ = l.charge(l.ctx, c.Op, key, tryOften, noting)
@@ -225,7 +209,7 @@ func (l *lossLoad) skewedKey(by time.Duration) string {
 	return id.String()
 }
 
-// repeat sends an earlier key again, from before the loss, as a duplicate would.
+// repeat sends an earlier key again, from before the last loss, as a duplicate would.
 func (l *lossLoad) repeat() {
 	var op opID
 	var key string

@@ -6,9 +6,11 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"os/signal"
 	"sync/atomic"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
 	"google.golang.org/grpc"
 
 	"github.com/idempotency/idempotency"
@@ -18,7 +20,7 @@ import (
 	"github.com/idempotency/idempotency/store/redisstore"
 )
 
-// serveThroughLoss is the server of a loss round. It runs until it is killed.
+// serveThroughLoss is the server of a loss round.
 func serveThroughLoss(spec serverSpec) error {
 	slog.SetDefault(slog.New(slog.DiscardHandler))
 	listener, err := net.FileListener(os.NewFile(listenerFD, "listener"))
@@ -33,8 +35,14 @@ func serveThroughLoss(spec serverSpec) error {
 	case breakPutBack:
 		opts = append(opts, redisstore.WithPutBackMemory(0))
 	}
-	var st store.Store
-	if st, err = redisstore.New(ctx, spec.Forgetful.connect(), opts...); err != nil {
+	// Redis may be in the middle of a fault. A short limit leaves the wait for a put-back to the calls.
+	rdb := spec.Forgetful.connect()
+	st, err := backoff.Retry(ctx, func() (store.Store, error) {
+		ctx, cancel := context.WithTimeout(ctx, 6*phase)
+		defer cancel()
+		return redisstore.New(ctx, rdb, opts...)
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(phase/6)), backoff.WithMaxElapsedTime(patience))
+	if err != nil {
 		return err
 	}
 	if spec.Broken == breakDate {
@@ -47,8 +55,18 @@ func serveThroughLoss(spec serverSpec) error {
 	srv := grpc.NewServer(grpc.UnaryInterceptor(guard.UnaryServerInterceptor()))
 	testpb.RegisterBankServer(srv, &teller{spec: spec})
 	registerShop(srv, spec, guard)
+	stop, failed := make(chan os.Signal, 1), make(chan error, 1)
+	signal.Notify(stop, stopGracefully)
+	go func() { failed <- srv.Serve(listener) }()
 	fmt.Println("ready")
-	return srv.Serve(listener)
+	select {
+	case err := <-failed:
+		return err
+	case <-stop:
+		ctx, cancel := context.WithTimeout(ctx, patience)
+		defer cancel()
+		return guard.Shutdown(ctx, srv)
+	}
 }
 
 // teller pays, and gives each run a receipt of its own.
