@@ -86,7 +86,8 @@ func (c *config) resumables(g *core.Guard) (map[string]engine.Resumable, error) 
 // Each undo is a step, named as its step with "%undo" after it. It has an ID of its own, and
 // opts are its options, such as [WithRerun] or [WithReconcile]. Only success finishes it: a
 // definite error counts as [NotExecuted]. Until then the caller gets Unavailable, and the
-// call is resumed, retried or left for an operator, as its policy says.
+// call is resumed, retried or left for an operator, as its policy says. fn's context has the
+// values of the one that Step was given, but not its deadline or cancellation.
 //
 // A step with an undo refuses to start in a call that has no key, and inside another step.
 func WithUndo[T any](fn func(ctx context.Context, result T) error, opts ...Option) Option {

@@ -26,6 +26,7 @@ type Undo struct {
 
 	step   engine.StepName
 	policy *policy.Policy
+	values context.Context // those that the step was given
 }
 
 // prepare checks the undo before its step can have an effect.
@@ -34,7 +35,7 @@ func (u *Undo) prepare(ctx context.Context, a *engine.Attempt, name string) (err
 		// A rerun does not enter a step that has finished, and so would never learn of this undo.
 		return errors.New("WithUndo: a step inside another cannot have an undo; give it to the outermost one")
 	}
-	u.step = engine.StepName{Name: name}
+	u.step, u.values = engine.StepName{Name: name}, context.WithoutCancel(ctx)
 	u.policy, err = a.Work.(*call).stepPolicy(ctx, u.Options)
 	return err
 }
@@ -148,17 +149,27 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 	return engine.DefiniteError, answer
 }
 
+// runUndo runs u with its step's values, such as a user that the handler has put in the
+// context. It lasts as long as the attempt, since the step's context may have ended.
 func (c *call) runUndo(a *engine.Attempt, u *Undo) error {
-	var ctx context.Context = a
+	var lifetime context.Context = a
 	if c.resumed {
 		limited, cancel := limitResumed(a, c.policy)
 		defer cancel()
-		ctx = limited
+		lifetime = limited
 	}
 	s := &step{Function: undoFunction(u.Run), outer: c, name: engine.StepName{Name: u.step.Name, Undo: true}}
-	_, err := s.run(ctx, a, u.policy)
+	_, err := s.run(undoContext{lifetime, u.values}, a, u.policy)
 	return err
 }
+
+// undoContext ends with one context, and has the values of another.
+type undoContext struct {
+	context.Context
+	values context.Context
+}
+
+func (c undoContext) Value(key any) any { return c.values.Value(key) }
 
 // checkAllReached fails if an earlier run got further than this one. A definite error would
 // then tell the caller that a new key is safe, although that step's effect is in place.

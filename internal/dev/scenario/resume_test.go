@@ -2,6 +2,7 @@ package scenario_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -298,5 +299,34 @@ func TestUndo(t *testing.T) {
 		r.Complete(call, rig.ReceiptOf("run 1")).Commit()
 		call.Finish(err).WantFresh(1)
 		o.Want(t, "reserve", "charge")
+	})
+}
+
+func TestResumedUndoHasItsStepsValuesAndADeadline(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		type userKey struct{}
+		var e rig.Effects
+		var tries atomic.Int32
+		refund := idempotency.WithUndo(func(ctx context.Context, _ string) error {
+			if tries.Add(1) == 1 {
+				<-ctx.Done() // The bank hangs.
+			}
+			if ctx.Err() == nil {
+				e.Add(fmt.Sprint("refund for ", ctx.Value(userKey{})))
+			}
+			return ctx.Err()
+		}, idempotency.WithRerun())
+		checkout := func(ctx context.Context, _ *testpb.Response) error {
+			ctx, cancel := context.WithTimeout(context.WithValue(ctx, userKey{}, "alice"), time.Second)
+			defer cancel()
+			_, err := e.Step(ctx, "charge", nil, refund)
+			return cmp.Or(err, rig.ErrDeclined)
+		}
+		a := r.Replica(resuming(r)...)
+		a.LeaveUnknown("k")
+		r.Script(checkout, checkout)
+		time.Sleep(10 * time.Minute)
+		e.Want(t, "charge", "refund for alice")
+		a.Charge("k").WantCode(codes.FailedPrecondition).WantReplayed(true)
 	})
 }
