@@ -2,7 +2,7 @@
 // gRPC server and no waiting for leases.
 //
 // [Call] makes one keyed call. [Verify] takes a handler through duplicates, a lost
-// response and crashes. [Tx] stands in for a database's transaction.
+// response, crashes and a client that never returns. [Tx] stands in for a database's transaction.
 package idemtest
 
 import (
@@ -65,8 +65,15 @@ func (s Server) withDefaults() Server {
 
 func (s Server) newGuard(st store.Store, more ...idempotency.Option) (*idempotency.Guard, error) {
 	quiet := []idempotency.Option{idempotency.WithLogger(slog.New(slog.DiscardHandler))}
-	return idempotency.New(st, idempotency.SharedScope, slices.Concat(quiet, s.Options, more)...)
+	return idempotency.New(unlisted{st}, idempotency.SharedScope, slices.Concat(quiet, s.Options, more)...)
 }
+
+// unlisted is a store whose scans find nothing. So a guard resumes only the call that a trial
+// gives it, and never another trial's, or another test's in the same database.
+type unlisted struct{ store.Store }
+
+// Scan implements [store.Store].
+func (unlisted) Scan(context.Context, store.Query) (store.Page, error) { return store.Page{}, nil }
 
 // closeGuard waits for the guard's saves.
 func closeGuard(ctx context.Context, guard *idempotency.Guard) error {

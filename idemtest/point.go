@@ -3,6 +3,8 @@ package idemtest
 import (
 	"fmt"
 	"slices"
+
+	"github.com/idempotency/idempotency/internal/engine"
 )
 
 // moment is when a crash happens within a step or the call.
@@ -37,7 +39,9 @@ func (p point) picks(path string, ordinal int) bool {
 
 func (p point) String() string {
 	what := "the handler"
-	if p.path != wholeCall {
+	if step, ok := engine.UndoneStep(p.path); ok {
+		what = fmt.Sprintf("the undo of step %q", step)
+	} else if p.path != wholeCall {
 		what = fmt.Sprintf("step %q", p.path)
 	}
 	return fmt.Sprintf([...]string{

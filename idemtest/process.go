@@ -41,6 +41,8 @@ type process struct {
 	claims []*claim
 	halted []string // paths
 	ending idempotency.Event
+	// resumeErr says why the function given to WithResume could not run, or that it panicked.
+	resumeErr error
 }
 
 // claim is a key that a process has claimed: its call's or a step's.
@@ -49,6 +51,8 @@ type claim struct {
 	owner  store.Token
 	path   string
 	target bool // the crash is to happen in it
+	// resumable says that servers resume its call.
+	resumable bool
 	// unwritten says that it is under WithSingleTransaction, and seen only as it ends.
 	unwritten bool
 	// committed says that a transaction saved its answer.
@@ -121,7 +125,7 @@ func (p *process) Put(ctx context.Context, id store.ID, old store.Version, next 
 		defer p.mu.Unlock()
 		return p.write(ctx, id, old, next)
 	}
-	c := &claim{id: id, owner: next.Version.Owner, path: pathOf(ctx, id, next)}
+	c := &claim{id: id, owner: next.Version.Owner, path: pathOf(ctx, id, next), resumable: next.Indexed}
 	rec, err := p.acquire(ctx, c, old, next)
 	crashed := isClosed(p.crashed)
 	p.mu.Unlock()
@@ -192,6 +196,10 @@ func (p *process) observe(ctx context.Context, e idempotency.Event) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		p.ending = e
+	case e.Decision == idempotency.ResumeFailed:
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.resumeErr = e.Err
 	case e.Step != wholeCall && slices.Contains(stepEndings, e.Decision):
 		p.returned(ctx, e.Step)
 	}

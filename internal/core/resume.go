@@ -42,12 +42,11 @@ type Resumer interface {
 
 // Resumable returns what the engine needs to resume the calls of a method.
 func (g *Guard) Resumable(p *policy.Policy, resumer Resumer) engine.Resumable {
-	return engine.Resumable{Policy: &p.Policy, Resume: func(r *engine.Resumption) (bool, error) {
+	return engine.Resumable{Policy: &p.Policy, Resume: func(ctx context.Context, r *engine.Resumption) (bool, error) {
 		transport, err := resumer.Transport(r.Scope, r.Kept)
 		if err != nil {
 			return false, err
 		}
-		ctx := context.Background()
 		c := g.newCall(ctx, Call{Policy: p, Transport: timeLimited{transport, p}, ResultType: resumer.ResultType()})
 		c.Identity, c.resumed = r.Identity, true
 		c.adoptSum(r.Sum)

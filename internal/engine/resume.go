@@ -35,8 +35,8 @@ const (
 type Resumable struct {
 	Policy *Policy
 	// Resume passes r to [Engine.Resume], and reports whether the call now has its answer.
-	// It fails if it cannot read the request.
-	Resume func(r *Resumption) (answered bool, _ error)
+	// It fails if it cannot read the request. ctx does not end.
+	Resume func(ctx context.Context, r *Resumption) (answered bool, _ error)
 }
 
 // Resumption is a call that is due to be resumed.
@@ -104,6 +104,14 @@ func (e *Engine) StartResuming(methods map[string]Resumable) {
 			r.resumeAll(ctx, r.findDue(ctx))
 		}
 	}()
+}
+
+// ResumeNow makes one try at a call, if that is due, without waiting for a search to find it.
+// The run has ctx's values.
+func (e *Engine) ResumeNow(ctx context.Context, id store.ID) {
+	if e.resumer != nil {
+		e.resumer.resume(ctx, id, func() {})
+	}
 }
 
 // stop may be called on nil, as may remember and backlog.
@@ -264,7 +272,7 @@ func (r *resumer) resume(ctx context.Context, id store.ID, releaseSlot func()) {
 			st.events.send(Event{Decision: ResumeFailed, Why: "the function given to WithResume panicked", Err: panicError(p)})
 		}
 	}()
-	answered, err := m.Resume(&Resumption{Identity: s.claim.Identity, Sum: s.sum, Kept: kept, id: id, seen: s})
+	answered, err := m.Resume(context.WithoutCancel(ctx), &Resumption{Identity: s.claim.Identity, Sum: s.sum, Kept: kept, id: id, seen: s})
 	if err != nil {
 		st.events.send(Event{Decision: ResumeFailed, Why: "this server cannot read the call's request", Err: err})
 	}

@@ -61,6 +61,9 @@ const undoSuffix = "%undo"
 // IsUndo reports whether a path is that of an undo.
 func IsUndo(path string) bool { return strings.HasSuffix(path, undoSuffix) }
 
+// UndoneStep returns the path of the step that path undoes, if it is that of an undo.
+func UndoneStep(path string) (step string, isUndo bool) { return strings.CutSuffix(path, undoSuffix) }
+
 // Paths returns the path of the key within the step outer, and then any undo's.
 func (n StepName) Paths(outer string) []string {
 	path := nameEscaper.Replace(n.Name)

@@ -146,7 +146,7 @@ func (e *Engine) stepsToUndo(ctx context.Context, st storeClient, key Identity, 
 	}
 	var pairs []string
 	for _, path := range listed {
-		if step, ok := strings.CutSuffix(path, undoSuffix); ok {
+		if step, ok := UndoneStep(path); ok {
 			pairs = append(pairs, step, path)
 		}
 	}
