@@ -45,7 +45,7 @@ func (a *app) settleMatching(ctx context.Context, s *settlement, settler *settle
 		fmt.Fprintf(a.stderr, "skipped %s: %s\n", identityWords(e), oneLine(why.Error()))
 	}
 	for _, e := range listed {
-		err := s.check(ctx, settler, e)
+		err := settler.checkVerdict(ctx, e, s.verdict)
 		if err == nil {
 			err = a.checkSteps(ctx, s, settler, e)
 		}
@@ -107,7 +107,8 @@ func (a *app) checkSteps(ctx context.Context, s *settlement, settler *settler, e
 	if len(obstacles) > 0 {
 		return exitState.errorf("%s; see idemctl show, and settle it by name", strings.Join(obstacles, ", "))
 	}
-	return a.warn(ctx, settler, e, s.warnings(e))
+	a.warn(settler, e, s.warnings(e))
+	return nil
 }
 
 func identityWords(e idempotency.Entry) string {

@@ -25,6 +25,13 @@ type entryJSON struct {
 	UnknownFor float64           `json:"unknown_for_seconds,omitempty"`
 	Cause      string            `json:"cause,omitempty"`
 	ResultType string            `json:"result_type,omitempty"`
+	// Resuming says that servers will try the call again, and GaveUp that they wait for an operator.
+	Resuming bool `json:"resuming,omitempty"`
+	GaveUp   bool `json:"gave_up,omitempty"`
+	Resumes  int  `json:"resumes,omitempty"`
+	// Undoing is the error that becomes the answer once the call's steps are undone.
+	Undoing      *answerJSON `json:"undoing,omitempty"`
+	StepsExpired bool        `json:"steps_expired,omitempty"`
 	// Failed says that a done key's answer is an error.
 	Failed bool `json:"failed,omitempty"`
 	// Cancelled says that the error is KEY_CANCELLED.
@@ -39,6 +46,10 @@ func newEntryJSON(e idempotency.Entry) entryJSON {
 		Scope: text(e.Scope), Method: formatMethod(e.Method, text), Key: text(e.Key), Step: text(e.Step), ID: e.ID, State: e.State,
 		ExpiresIn: e.ExpiresIn.Seconds(), Attempt: e.Attempt, Host: text(e.Host), UnknownFor: e.UnknownFor.Seconds(),
 		ResultType: oneLine(e.ResultType), Failed: hasFailed(e), Cancelled: e.Cancelled(),
+		Resuming: isResuming(e), GaveUp: e.GaveUp, Resumes: e.Resumes, StepsExpired: e.StepsExpired,
+	}
+	if e.Undoing != nil {
+		j.Undoing = new(describeStatus(e.Undoing))
 	}
 	if !e.Started.IsZero() {
 		j.Started = timestamp(e.Started)
@@ -53,6 +64,8 @@ func newEntryJSON(e idempotency.Entry) entryJSON {
 }
 
 func hasFailed(e idempotency.Entry) bool { return e.State == idempotency.StateDone && e.Status != nil }
+
+func isResuming(e idempotency.Entry) bool { return e.Resumable && !e.GaveUp }
 
 // stateWord tells a key whose answer is an error from one that succeeded.
 func stateWord(e idempotency.Entry) string {
@@ -106,6 +119,16 @@ func entryRows(e idempotency.Entry) [][]string {
 				rows = append(rows, []string{"error " + row[0], row[1]})
 			}
 		}
+	}
+	if e.Resumable {
+		resuming := "yes, by the servers"
+		if e.GaveUp {
+			resuming = "given up, until an operator acts"
+		}
+		rows = append(rows, []string{"resuming", resuming}, []string{"resumes", strconv.Itoa(e.Resumes)})
+	}
+	if e.Undoing != nil {
+		rows = append(rows, []string{"undoing for", word(errorText(e.Undoing))})
 	}
 	if e.ResultType != "" {
 		rows = append(rows, []string{"result type", oneLine(e.ResultType)})

@@ -178,5 +178,5 @@ func (a *app) listUnknown(ctx context.Context, guard *idempotency.Guard, f *filt
 		fmt.Fprintf(a.stderr, "--error left out %s whose error is %s\n", countKeys(unread), whyUnread)
 	}
 	slices.SortFunc(entries, func(x, y idempotency.Entry) int { return x.Started.Compare(y.Started) })
-	return entries, nil
+	return entries, markResumedSteps(ctx, guard, entries)
 }

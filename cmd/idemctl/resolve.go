@@ -43,6 +43,9 @@ fit the result type that show prints. If a finished step's result cannot be read
 resolve the step, or its key NAME%fix1, with the result that it is to give.
 For an operation, add --operation: its record looks like a gRPC call's.
 
+Resolving a call runs none of its undos. An undo is the step NAME%undo, and only
+success finishes it: resolve it with --result '{}', or release it to have it run again.
+
 ` + targetHelp + "\n\n" + bulkHelp + `
 
 Filters go only with --code, since a response belongs to one call.

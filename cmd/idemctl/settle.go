@@ -96,8 +96,9 @@ It is refused until the key has been unknown for a whole lease, since its owner
 may only be slow. It asks first, and prints an audit line.
 
 A call that has steps stays listed, with the cause unfinished, and a retry skips the
-finished ones. Once the call is older than its TTL they have expired, and a retry
-after a release runs them again. It warns of both.
+finished ones. Once the call is older than its TTL they have expired, and no retry
+can finish it, even after a release. It warns of both. A call that servers had given
+up is resumed again.
 
 ` + targetHelp + "\n\n" + bulkHelp,
 		Example: `  idemctl release shop pay.Payments/Charge order-17
@@ -155,25 +156,15 @@ func (a *app) settleOne(ctx context.Context, s *settlement, settler *settler) er
 	} else if !s.answers && len(e.Steps) > 0 {
 		question = "Are you sure that this call had no effect outside these steps? A retry will run all but them again."
 	}
-	if err := s.check(ctx, settler, e); err != nil {
+	if err := settler.checkVerdict(ctx, e, s.verdict); err != nil {
 		return err
 	}
-	if err := a.warn(ctx, settler, e, s.warnings(e)); err != nil {
-		return err
-	}
+	a.warn(settler, e, s.warnings(e))
 	proceed, err := a.approve(s, settler, []entryJSON{newEntryJSON(e)}, append(entryRows(e), stepRows(e)...), question)
 	if !proceed {
 		return err
 	}
 	return settler.settle(ctx, e, s.verdict)
-}
-
-// check returns the error that settling e would, before the operator is asked to confirm.
-func (s *settlement) check(ctx context.Context, settler *settler, e idempotency.Entry) error {
-	if !s.answers && e.Cause == idempotency.CauseUnreadable {
-		return exitState.errorf("the step has finished, so it cannot be released; resolve it with its result")
-	}
-	return settler.checkVerdict(ctx, e, s.verdict)
 }
 
 // approve reports whether to settle the keys in list, of which rows is the table.

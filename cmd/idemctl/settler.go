@@ -8,10 +8,6 @@ import (
 	"os"
 	"os/user"
 	"strconv"
-	"time"
-
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/store"
@@ -22,7 +18,7 @@ type settler struct {
 	store store.Store
 	// guard writes and audits. dryRunGuard reads the same store, and does neither.
 	guard, dryRunGuard *idempotency.Guard
-	dryRunStore        *readOnly
+	hasKeys            bool
 }
 
 // newSettler returns a settler that reads with any of keys and writes with the first.
@@ -35,31 +31,20 @@ func (a *app) newSettler(ctx context.Context, keys [][]byte) (*settler, error) {
 	if len(keys) > 0 {
 		opts = append(opts, idempotency.WithEncryption(keys[0]))
 	}
-	s := &settler{store: st, dryRunStore: &readOnly{Store: a.withProgress(st)}}
+	s := &settler{store: st, hasKeys: len(keys) > 0}
 	s.guard, err = a.newGuard(st, opts...)
 	if err != nil {
 		return nil, err
 	}
-	s.dryRunGuard, err = a.newGuard(s.dryRunStore, idempotency.WithDecryptionKeys(keys...))
+	s.dryRunGuard, err = a.newGuard(readOnly{a.withProgress(st)}, idempotency.WithDecryptionKeys(keys...))
 	return s, err
 }
 
 // readOnly is a store that accepts every write and makes none.
-type readOnly struct {
-	store.Store
-	lastPut store.Record
-}
+type readOnly struct{ store.Store }
 
-func (r *readOnly) Put(_ context.Context, _ store.ID, _ store.Version, next store.Record) (store.Record, error) {
-	r.lastPut = next
+func (readOnly) Put(_ context.Context, _ store.ID, _ store.Version, next store.Record) (store.Record, error) {
 	return next, nil
-}
-
-// answerTTL returns the TTL of an unknown key's method, which only its claim knows. It is
-// that of the answer which a dry run would store.
-func (s *settler) answerTTL(ctx context.Context, e idempotency.Entry) (time.Duration, error) {
-	err := s.dryRunGuard.Settle(ctx, e, idempotency.Failed(status.New(codes.Aborted, "")))
-	return s.dryRunStore.lastPut.TTL, err
 }
 
 // checkVerdict is a dry run of settle.

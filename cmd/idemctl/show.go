@@ -22,6 +22,10 @@ func (a *app) showCommand() *cobra.Command {
 cause, the error that its handler returned, and the type of the result that it
 needs. List its steps and their states. A key whose answer is an error is "failed".
 
+If servers resume the call, show how often they have, and whether they have given up.
+If it is being undone, show the error that it is to end with. An undo that has begun
+is listed as the step NAME%undo.
+
 A response is printed as JSON if a descriptor set gives its type.
 
 ` + targetHelp + "\n\n" + keysHelp,
@@ -60,9 +64,7 @@ func (a *app) show(ctx context.Context, t target, source descriptorFlags, keyFil
 	if err != nil {
 		return err
 	}
-	if err := a.warn(ctx, settler, e, nil); err != nil {
-		return err
-	}
+	a.warn(settler, e, nil)
 	defer a.suggestCorrections(append([]idempotency.Entry{e}, e.Steps...))
 	var response *responseType
 	if set != nil && (e.Response != nil || len(e.Messages) > 0) {

@@ -16,8 +16,9 @@ func (a *app) unknownCommand() *cobra.Command {
 		Short: "List the keys whose outcome is unknown",
 		Long: `List the keys whose call may or may not have taken effect, oldest first.
 
-Settle each with resolve or release before it expires: after that the key is
-new, and a retry runs the handler again. ID is the one that the handler saw.
+NEEDS is "server" while servers are resuming the call, and otherwise "operator".
+Settle each of those with resolve or release before it expires: after that the key
+is new, and a retry runs the handler again. ID is the one that the handler saw.
 ERROR is what it returned, cut short; show and --json have all of it. A line with
 a STEP is that step of the call: settle it before the call's own line. CAUSE is:
 
@@ -77,11 +78,38 @@ func (a *app) unknown(ctx context.Context, f *filter, keyFile string) error {
 
 // unknownList returns unknown keys for --json and as a table.
 func unknownList(entries []idempotency.Entry) (list []entryJSON, rows [][]string) {
-	rows = [][]string{{"SCOPE", "METHOD", "KEY", "STEP", "STARTED", "HOST", "EXPIRES IN", "ID", "CAUSE", "ERROR"}}
+	rows = [][]string{{"SCOPE", "METHOD", "KEY", "STEP", "STARTED", "HOST", "NEEDS", "EXPIRES IN", "ID", "CAUSE", "ERROR"}}
 	for _, e := range entries {
 		list = append(list, newEntryJSON(e))
+		needs := "operator"
+		if isResuming(e) {
+			needs = "server"
+		}
 		rows = append(rows, []string{word(e.Scope), formatMethod(e.Method, word), word(e.Key), cell(e.Step), timestamp(e.Started), word(e.Host),
-			roughly(e.ExpiresIn), e.ID, word(string(e.Cause)), errorCell(e)})
+			needs, roughly(e.ExpiresIn), e.ID, word(string(e.Cause)), errorCell(e)})
 	}
 	return list, rows
+}
+
+// markResumedSteps gives each step among entries its call's Resumable and GaveUp, since only
+// a run of the call goes on with a step.
+func markResumedSteps(ctx context.Context, guard *idempotency.Guard, entries []idempotency.Entry) error {
+	calls := map[identity]idempotency.Entry{}
+	for _, e := range entries {
+		if e.Step == "" {
+			calls[identity{e.Scope, e.Method, e.Key}] = e
+		}
+	}
+	for i, e := range entries {
+		id := identity{e.Scope, e.Method, e.Key}
+		if _, listed := calls[id]; !listed { // It is running, or a filter has left it out.
+			call, err := guard.Inspect(ctx, e.Scope, e.Method, e.Key)
+			if err != nil {
+				return err
+			}
+			calls[id] = call
+		}
+		entries[i].Resumable, entries[i].GaveUp = calls[id].Resumable, calls[id].GaveUp
+	}
+	return nil
 }

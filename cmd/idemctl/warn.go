@@ -1,68 +1,68 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/engine"
 )
 
 // warnings returns what an operator must know before the verdict is applied to e, which has its steps.
 func (s *settlement) warnings(e idempotency.Entry) (list []string) {
-	var succeeded []string
-	for _, step := range e.Steps {
-		if step.State == idempotency.StateDone && !hasFailed(step) {
-			succeeded = append(succeeded, word(step.Step))
-		}
-	}
-	finished := "its finished steps have had their effects: " + strings.Join(succeeded, ", ")
+	standing := standingSteps(e)
+	finished := "its finished steps have had their effects: " + strings.Join(standing, ", ")
 	switch {
 	case s.fails && e.Cause == idempotency.CauseUnreadable:
 		list = append(list, "the step has finished, and an error would hide what it did; give it its result")
-	case s.fails && len(succeeded) > 0:
-		list = append(list, finished+". An error tells the caller that nothing was done, so undo them first")
-	case !s.answers && len(succeeded) > 0:
+	case s.fails && len(standing) > 0:
+		list = append(list, finished+". An error tells the caller that nothing was done, and resolve runs no undo, so undo them first")
+	case !s.answers && len(standing) > 0:
 		list = append(list, finished+". A release does not undo them")
 	}
-	if !s.answers && e.Step == "" && len(e.Steps) > 0 {
-		list = append(list, "a call that has steps is not freed: it stays listed with the cause unfinished, until a retry finishes it")
+	switch {
+	case e.Step != "":
+	case s.answers && e.Undoing != nil:
+		list = append(list, "it has failed and is being undone, and once it is resolved its remaining undos never run. To have them run, settle the undo that is unknown instead")
+	case s.answers && isResuming(e):
+		list = append(list, "servers are still resuming it, and once it is resolved none of its remaining steps or undos runs")
+	case !s.answers && len(e.Steps) > 0:
+		list = append(list, "a call that has steps is not freed: it stays listed with the cause unfinished, until a retry or a server finishes it")
 	}
 	return list
 }
 
-// warn prints a warning about e's expired steps, if one is due, and then the others.
-func (a *app) warn(ctx context.Context, settler *settler, e idempotency.Entry, others []string) error {
-	expired, err := expiredStepsWarning(ctx, settler, e)
-	for _, warning := range slices.Concat(expired, others) {
-		fmt.Fprintf(a.stderr, "warning: %s: %s\n", identityWords(e), warning)
+// standingSteps names e's steps that have succeeded, and have not been undone.
+func standingSteps(e idempotency.Entry) (names []string) {
+	undone := map[string]bool{}
+	for _, step := range e.Steps {
+		if path, isUndo := engine.UndoneStep(step.Step); isUndo && step.State == idempotency.StateDone {
+			undone[path] = true
+		}
 	}
-	return err
+	for _, step := range e.Steps {
+		outermost, _, _ := strings.Cut(step.Step, "/")
+		path, isUndo := engine.UndoneStep(outermost)
+		if !isUndo && !undone[path] && step.State == idempotency.StateDone && !hasFailed(step) {
+			names = append(names, word(step.Step))
+		}
+	}
+	return names
 }
 
-// expiredStepsWarning returns at most one warning. Expired steps leave nothing behind, so an
-// old call that had steps looks like one that never had any.
-func expiredStepsWarning(ctx context.Context, settler *settler, e idempotency.Entry) ([]string, error) {
-	if e.State != idempotency.StateUnknown || e.Step != "" || len(e.Steps) > 0 {
-		return nil, nil
-	}
-	if e.Cause == idempotency.CauseUnfinished {
-		return []string{"its steps have expired, or are encrypted with a key that was not given. " +
-			"No retry can finish a call whose steps have expired: finish it by hand, and resolve it"}, nil
-	}
-	const risk = "any steps that it finished have expired, and a retry after a release would run them again"
-	ttl, err := settler.answerTTL(ctx, e)
+// warn prints why e's steps are not listed, if it may have some, and then the other warnings.
+func (a *app) warn(settler *settler, e idempotency.Entry, warnings []string) {
 	switch {
-	case err != nil:
-		return nil, err
-	case time.Since(e.Started) > ttl:
-		return []string{fmt.Sprintf("it is older than its TTL of %v, so %s", ttl, risk)}, nil
-	case e.Attempt > 1: // Started is the last attempt's.
-		return []string{fmt.Sprintf("if its first attempt is older than its TTL of %v, %s", ttl, risk)}, nil
-	default:
-		return nil, nil
+	case e.StepsExpired:
+		warnings = slices.Insert(warnings, 0, "it is older than its TTL, so any steps that it finished have expired. "+
+			"No retry can take a step, even after a release: finish it by hand, and resolve it")
+	case e.Step != "" || len(e.Steps) > 0:
+	case e.Resumable && !settler.hasKeys, !e.Resumable && e.Cause == idempotency.CauseUnfinished:
+		warnings = slices.Insert(warnings, 0, "any steps that it has are encrypted; give the servers' keys in --key-file or IDEMCTL_KEYS")
+	}
+	for _, warning := range warnings {
+		fmt.Fprintf(a.stderr, "warning: %s: %s\n", identityWords(e), warning)
 	}
 }
 

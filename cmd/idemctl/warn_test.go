@@ -98,7 +98,7 @@ func correctResult(t *testing.T, s *site) {
 		contains(t, out.stdout, "charge%fix1")
 		contains(t, out.stderr, "idemctl resolve --id "+fix.ID+" --result JSON")
 	}
-	contains(t, s.run(exitState, "release", "--id", fix.ID, "-y").stderr, "resolve it with its result")
+	contains(t, s.run(exitUsage, "release", "--id", fix.ID, "-y").stderr, "give it a result")
 	contains(t, s.run(exitOK, "resolve", "--id", fix.ID, "-n", "--code", "Aborted", "--message", "no").stderr, "would hide what it did")
 	contains(t, s.run(exitOK, "resolve", "orders", name, "k", "--step", "charge", "-y", "--result", `{"cents": 5}`).stdout, "charge%fix1")
 	if got, err := afterDeploy(); err != nil || got.Cents != 5 || charges != 1 {
@@ -123,9 +123,9 @@ func warnOfExpiredSteps(t *testing.T, s *site) {
 	}
 
 	for _, args := range [][]string{{"show", "orders", "/orders/old", "k"}, {"release", "orders", "/orders/old", "k", "-n"}, {"release", "--method", "/orders/old", "-n"}} {
-		contains(t, s.run(exitOK, args...).stderr, "older than its TTL of 1s", "would run them again")
+		contains(t, s.run(exitOK, args...).stderr, "older than its TTL", "even after a release")
 	}
-	contains(t, s.run(exitOK, "show", "orders", "/orders/left", "k").stderr, "its steps have expired")
+	contains(t, s.run(exitOK, "show", "orders", "/orders/left", "k").stderr, "steps that it finished have expired")
 	if out := s.run(exitOK, "show", "orders", "/orders/young", "k"); strings.Contains(out.stderr, "warning") {
 		t.Errorf("a young call got %s", out.stderr)
 	}
