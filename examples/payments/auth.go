@@ -22,7 +22,11 @@ func authenticate(ctx context.Context) (context.Context, error) {
 	if err != nil || name == "" || !utf8.ValidString(name) {
 		return nil, errNoCaller
 	}
-	return context.WithValue(ctx, callerKey{}, name), nil
+	return withCaller(ctx, name), nil
+}
+
+func withCaller(ctx context.Context, name string) context.Context {
+	return context.WithValue(ctx, callerKey{}, name)
 }
 
 // callerName is the guard's scope: each caller has keys of its own.

@@ -5,18 +5,20 @@ import (
 	"errors"
 	"io"
 	"log/slog"
-	"net"
 	"runtime"
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/idempotency/idempotency"
+	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
 	"github.com/idempotency/idempotency/store"
 )
 
-// doomedLease is how long a retry waits after the crash. The default is 10 seconds.
+// doomedLease sets how soon another server takes over after the crash. The default is 10 seconds.
 const doomedLease = time.Second
 
 // moment is a place in a checkout.
@@ -27,6 +29,12 @@ const (
 	afterReserve  moment = "after the hold"
 	beforeCharge  moment = "before the charge"
 	afterCharge   moment = "after the charge"
+	afterShip     moment = "after the parcel"
+	beforeRefund  moment = "before the refund"
+	afterRefund   moment = "after the refund"
+	afterRelease  moment = "after the release"
+	beforeEmail   moment = "before the email"
+	afterEmail    moment = "after the email"
 	beforeRecord  moment = "before the entry"
 	afterRecord   moment = "after the entry"
 )
@@ -58,12 +66,19 @@ func startDoomed(db *storage, p partners, when moment, onCrash func()) (*doomed,
 	return d, err
 }
 
-// dialFirst is a load balancer: it connects to d until the crash, and then to addr.
-func (d *doomed) dialFirst(ctx context.Context, addr string) (net.Conn, error) {
-	if !d.crashed.Load() {
-		addr = d.server.addr
+// checkout makes the call that d crashes in, as a client that does not retry.
+func (d *doomed) checkout(ctx context.Context, req *pb.CheckoutRequest) error {
+	conn, err := grpc.NewClient(d.server.addr, grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithChainUnaryInterceptor(idempotency.UnaryClientInterceptor()))
+	if err != nil {
+		return err
 	}
-	return new(net.Dialer).DialContext(ctx, "tcp", addr)
+	defer conn.Close()
+	_, err = pb.NewPaymentsClient(conn).Checkout(ctx, req)
+	if !d.crashed.Load() {
+		return errors.Join(errors.New("the server was meant to crash, but did not"), err)
+	}
+	return nil
 }
 
 // close does not wait for the guard, which can save nothing.
@@ -91,6 +106,28 @@ func (w watched) charge(ctx context.Context, ref string, cents int64) (string, e
 	w.at(beforeCharge)
 	defer w.at(afterCharge)
 	return w.partners.charge(ctx, ref, cents)
+}
+
+func (w watched) ship(ctx context.Context, ref, item string) error {
+	defer w.at(afterShip)
+	return w.partners.ship(ctx, ref, item)
+}
+
+func (w watched) refund(ctx context.Context, ref, chargeID string) error {
+	w.at(beforeRefund)
+	defer w.at(afterRefund)
+	return w.partners.refund(ctx, ref, chargeID)
+}
+
+func (w watched) release(ctx context.Context, ref string) error {
+	defer w.at(afterRelease)
+	return w.partners.release(ctx, ref)
+}
+
+func (w watched) email(ctx context.Context, orderID string) error {
+	w.at(beforeEmail)
+	defer w.at(afterEmail)
+	return w.partners.email(ctx, orderID)
 }
 
 func (w watched) add(ctx context.Context, e entry, answer proto.Message, events ...event) error {

@@ -2,11 +2,12 @@
 // are retried.
 //
 // With no flags it starts on an embedded Redis, plays a client that loses a
-// response, sends duplicates and sees a server crash, and fails if the ledger is
-// then wrong. With -serve, -http or -metrics it stays up until it is interrupted.
+// response, sends duplicates, leaves for good when a server crashes, and orders
+// what cannot be shipped. It fails if the ledger or any other effect is then wrong.
+// With -serve, -http or -metrics it stays up until it is interrupted.
 //
 // server.go has the set-up to copy, service.go the simple handlers, checkout.go
-// a handler with steps, and story.go the client.
+// a handler with steps and undos, and story.go the client.
 package main
 
 import (

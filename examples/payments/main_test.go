@@ -17,26 +17,33 @@ func wantStory(t *testing.T, args ...string) {
 	t.Helper()
 	wantText(t, runCommand(t, 0, args...), "the connection broke", "idempotent-replayed: true", "ledger entries: 1",
 		"all 50 got", "KEY_REUSED", "already created", "second call got", "ledger entries: 4",
-		"at the crash:    stock holds 1, bank charges 1, events 0", "after the retry: stock holds 1, bank charges 1, events 1",
+		"at the crash: stock holds 1, charges 1, refunds 0, parcels 0, emails 0",
+		"now:          stock holds 1, charges 1, refunds 0, parcels 1, emails 1",
+		"now:          stock holds 1, charges 2, refunds 1, parcels 1, emails 1",
 		"ledger entries: 5", "The ledger is right")
 }
 
-func TestStory(t *testing.T) { wantStory(t) }
+func TestStory(t *testing.T) {
+	t.Parallel()
+	wantStory(t)
+}
 
 func TestStoryTwiceOnRedis(t *testing.T) {
 	servertest.Slow(t, "waits for two leases to lapse")
+	t.Parallel()
 	redis := servertest.Redis(t)
 	for run := 1; run <= 2; run++ {
 		wantStory(t, "-redis", redis.URL)
 		keys, err := redis.Do("DBSIZE").Int()
 		check(t, err)
-		if keys < 8*run {
-			t.Errorf("Redis has %d keys after run %d, want those of 5 calls and 3 steps for each", keys, run)
+		if keys < 16*run {
+			t.Errorf("Redis has %d keys after run %d, want those of 6 calls and 10 steps for each", keys, run)
 		}
 	}
 }
 
 func TestStoryOnPostgres(t *testing.T) {
+	t.Parallel()
 	pg, redis := servertest.Postgres(t, "fsync=off"), servertest.Redis(t)
 	wantStory(t, "-postgres", pg.URL)
 	wantStory(t, "-postgres", pg.URL, "-redis", redis.URL)

@@ -28,6 +28,10 @@ import (
 // shutdownTimeout fits in the 30 seconds that Kubernetes allows.
 const shutdownTimeout = 25 * time.Second
 
+// encryptionKey protects answers, and the requests that are kept for resuming. This one is
+// public, which will do only for a demo. A real service reads its own from a secret store.
+var encryptionKey = []byte("for the demo only; not a secret.")
+
 type server struct {
 	addr   string     // of the gRPC listener
 	failed chan error // why a listener stopped
@@ -44,8 +48,12 @@ func startServer(cfg config, db *storage, p partners, out io.Writer, opts ...ide
 	if err != nil {
 		return nil, err
 	}
+	svc := &service{ledger: db.ledger, ledgerPolicy: db.policy, partners: p, delay: cfg.delay}
 	// Without metrics, this is idempotency.New with the same arguments.
 	guard, err := telemetry.NewGuard(db.keys, callerName, slices.Concat(db.policy, opts, []idempotency.Option{
+		idempotency.WithEncryption(encryptionKey), // 32 secret bytes, the same on every server
+		idempotency.ForMethod(pb.Payments_Checkout_FullMethodName, idempotency.WithResume(svc.resumeCheckout)),
+
 		idempotency.ForMethod(pb.Payments_SendNotification_FullMethodName, idempotency.WithKeyFunc(notificationKey)),
 	})...)
 	if err != nil {
@@ -63,7 +71,7 @@ func startServer(cfg config, db *storage, p partners, out io.Writer, opts ...ide
 		),
 		grpc.ChainStreamInterceptor(guard.StreamServerInterceptor()),
 	)
-	pb.RegisterPaymentsServer(s.grpc, &service{ledger: db.ledger, ledgerPolicy: db.policy, partners: p, delay: cfg.delay})
+	pb.RegisterPaymentsServer(s.grpc, svc)
 	idempotencyv1.RegisterKeyServiceServer(s.grpc, guard.KeyService())
 	reflection.Register(s.grpc)
 

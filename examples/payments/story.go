@@ -30,7 +30,6 @@ type story struct {
 	client  pb.PaymentsClient
 	network *network
 	caller  string
-	addr    string // of the server
 	db      *storage
 	outside *sandbox
 	held    []string // the id of everything that the client was told had happened
@@ -39,7 +38,7 @@ type story struct {
 func tellStory(ctx context.Context, out io.Writer, addr string, db *storage, outside *sandbox) error {
 	// Keys belong to their caller, so a new name is a clean start, even on a
 	// store that remembers the last run.
-	s := &story{out: out, network: &network{}, caller: newID("shop_"), addr: addr, db: db, outside: outside}
+	s := &story{out: out, network: &network{}, caller: newID("shop_"), db: db, outside: outside}
 
 	conn, err := connect(addr, s.network.dial)
 	if err != nil {
@@ -51,7 +50,7 @@ func tellStory(ctx context.Context, out io.Writer, addr string, db *storage, out
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	ctx = metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+s.caller)
-	for _, scene := range []func(context.Context) error{s.lostResponse, s.crowd, s.reusedKey, s.order, s.notification, s.checkout} {
+	for _, scene := range []func(context.Context) error{s.lostResponse, s.crowd, s.reusedKey, s.order, s.notification, s.abandonedCheckout, s.refundedCheckout} {
 		if err := scene(ctx); err != nil {
 			return err
 		}
@@ -157,40 +156,48 @@ func (s *story) notification(ctx context.Context) error {
 	return s.hold(ids...)
 }
 
-func (s *story) checkout(ctx context.Context) error {
-	s.say("\n6. A checkout, whose server crashes just after the bank has charged the card")
+func (s *story) abandonedCheckout(ctx context.Context) error {
+	s.say("\n6. A checkout, whose server crashes just after the charge, and whose client never returns")
 	var atCrash tally
-	doomed, err := startDoomed(s.db, s.outside, afterCharge, func() { atCrash = s.outside.tally() })
+	doomed, err := startDoomed(s.db, s.outside, afterCharge, func() { atCrash = s.outside.tally(s.caller) })
 	if err != nil {
 		return err
 	}
 	defer doomed.close()
-	conn, err := connect(s.addr, doomed.dialFirst)
+	if err := doomed.checkout(ctx, &pb.CheckoutRequest{Item: "kettle", AmountCents: 3500}); err != nil {
+		return err
+	}
+	s.say("   at the crash: %v", atCrash)
+
+	orderID, err := s.outside.awaitEmail(ctx, s.caller)
 	if err != nil {
 		return err
 	}
-	defer conn.Close()
-
-	resp, err := pb.NewPaymentsClient(conn).Checkout(ctx, &pb.CheckoutRequest{Item: "kettle", AmountCents: 3500})
-	if err != nil {
+	s.say("   another server asked the bank, found the charge, and shipped %s", orderID)
+	if err := s.outside.awaitEvent(ctx, orderID); err != nil {
 		return err
 	}
-	if !doomed.crashed.Load() {
-		return errors.New("the server was meant to crash, but did not")
-	}
-	s.say("   at the crash:    %v", atCrash)
-	s.say("   the retry reached another server, which asked the bank and found %s", resp.GetChargeId())
-	s.say("   it finished     %s", resp.GetOrderId())
+	return errors.Join(s.hold(orderID), s.checkEffects(tally{holds: 1, charges: 1, parcels: 1, emails: 1}))
+}
 
-	if err := s.outside.awaitEvent(ctx, resp.GetOrderId()); err != nil {
-		return err
+func (s *story) refundedCheckout(ctx context.Context) error {
+	s.say("\n7. Another checkout, which is charged and then cannot ship")
+	_, err := s.client.Checkout(ctx, &pb.CheckoutRequest{Item: tooBigToShip, AmountCents: 250_000})
+	st := status.Convert(err)
+	if st.Message() != errCannotShip.Error() {
+		return errors.Join(errors.New("the order was meant to be refused by the carrier"), err)
 	}
-	now := s.outside.tally()
-	s.say("   after the retry: %v", now)
-	if now != (tally{holds: 1, charges: 1, events: 1}) {
-		return fmt.Errorf("the checkout is wrong: %v", now)
+	s.say("   refunded, its stock released, and then refused: %s, %s", st.Code(), st.Message())
+	return s.checkEffects(tally{holds: 1, charges: 2, refunds: 1, parcels: 1, emails: 1})
+}
+
+func (s *story) checkEffects(want tally) error {
+	got := s.outside.tally(s.caller)
+	if got != want {
+		return fmt.Errorf("the checkout is wrong: it left %v, and should have left %v", got, want)
 	}
-	return s.hold(resp.GetOrderId())
+	s.say("   now:          %v", got)
+	return nil
 }
 
 // hold keeps the id that every copy of one operation was given.

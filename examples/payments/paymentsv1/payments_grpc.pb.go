@@ -8,6 +8,7 @@ package paymentsv1
 
 import (
 	context "context"
+
 	grpc "google.golang.org/grpc"
 	codes "google.golang.org/grpc/codes"
 	status "google.golang.org/grpc/status"
@@ -40,8 +41,8 @@ type PaymentsClient interface {
 	// SendNotification sends a template to a user at most once for each day. The
 	// server makes the key from those three fields, and keeps it for three days.
 	SendNotification(ctx context.Context, in *SendNotificationRequest, opts ...grpc.CallOption) (*SendNotificationResponse, error)
-	// Checkout reserves an item, charges the bank, writes the ledger and publishes
-	// an event. If it is interrupted, a retry goes on from where it stopped.
+	// Checkout reserves an item, charges the bank, ships and writes the ledger. If it
+	// is interrupted, a retry or a server goes on from there. If it fails, it is undone.
 	Checkout(ctx context.Context, in *CheckoutRequest, opts ...grpc.CallOption) (*CheckoutResponse, error)
 }
 
@@ -108,8 +109,8 @@ type PaymentsServer interface {
 	// SendNotification sends a template to a user at most once for each day. The
 	// server makes the key from those three fields, and keeps it for three days.
 	SendNotification(context.Context, *SendNotificationRequest) (*SendNotificationResponse, error)
-	// Checkout reserves an item, charges the bank, writes the ledger and publishes
-	// an event. If it is interrupted, a retry goes on from where it stopped.
+	// Checkout reserves an item, charges the bank, ships and writes the ledger. If it
+	// is interrupted, a retry or a server goes on from there. If it fails, it is undone.
 	Checkout(context.Context, *CheckoutRequest) (*CheckoutResponse, error)
 	mustEmbedUnimplementedPaymentsServer()
 }
