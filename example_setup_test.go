@@ -6,7 +6,6 @@ import (
 	"net/http"
 	"os"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 
@@ -65,16 +64,23 @@ func Example_client() {
 	defer conn.Close()
 }
 
-func TestREADMECodeIsCompiled(t *testing.T) {
-	examples := slices.Concat(must(os.ReadFile("example_setup_test.go")),
-		must(os.ReadFile("store/pgstore/example_test.go")), must(os.ReadFile("store/tiered/example_test.go")))
-	compiled := strings.Join(strings.Fields(string(examples)), " ")
-	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllSubmatch(must(os.ReadFile("README.md")), -1)
-	rig.WantEqual(t, "the README has code", len(blocks) > 0, true)
-	for _, block := range blocks {
-		for part := range strings.SplitSeq(string(block[1]), "\n\n") {
-			if !strings.Contains(compiled, strings.Join(strings.Fields(part), " ")) {
-				t.Errorf("no example has this code:\n%s", part)
+func TestManualsCodeIsCompiled(t *testing.T) {
+	var source []byte
+	for _, file := range []string{
+		"example_setup_test.go", "store/pgstore/example_test.go", "store/tiered/example_test.go",
+		"examples/payments/server.go", "examples/payments/checkout.go",
+	} {
+		source = append(source, must(os.ReadFile(file))...)
+	}
+	compiled := strings.Join(strings.Fields(string(source)), " ")
+	for _, page := range []string{"README.md", "docs/steps.md"} {
+		blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllSubmatch(must(os.ReadFile(page)), -1)
+		rig.WantEqual(t, page+" has code", len(blocks) > 0, true)
+		for _, block := range blocks {
+			for part := range strings.SplitSeq(string(block[1]), "\n\n") {
+				if !strings.Contains(compiled, strings.Join(strings.Fields(part), " ")) {
+					t.Errorf("no example has this code from %s:\n%s", page, part)
+				}
 			}
 		}
 	}
