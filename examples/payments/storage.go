@@ -57,7 +57,7 @@ func (s *storage) openRedis(url string) error {
 		if err != nil {
 			return fmt.Errorf("starting the embedded Redis: %w", err)
 		}
-		s.closers = append(s.closers, embedded.Close)
+		s.closers = append(s.closers, func() { closeEmbedded(embedded) })
 		embedded.ClockTTL(true)
 		url = "redis://" + embedded.Addr()
 	}
@@ -69,6 +69,15 @@ func (s *storage) openRedis(url string) error {
 	s.redis = redis.NewClient(opts)
 	s.closers = append(s.closers, func() { _ = s.redis.Close() })
 	return nil
+}
+
+// closeEmbedded first waits for the closed client's last commands, since miniredis
+// panics if it serves an INFO while it is closing.
+func closeEmbedded(embedded *miniredis.Miniredis) {
+	for end := time.Now().Add(5 * time.Second); embedded.CurrentConnectionCount() > 0 && time.Now().Before(end); {
+		time.Sleep(time.Millisecond)
+	}
+	embedded.Close()
 }
 
 // usePostgres is the set-up for money. PostgreSQL decides every key, and Redis
