@@ -55,8 +55,8 @@ func (b *bench) observing() {
 		}
 		return r
 	}
-	b.row("Observing through gRPC, one caller", "µs", func(s side) float64 {
-		return median(b.round(on(s), load{callers: 1, overGRPC: true}).latency)
+	b.row("Observing, one caller", "µs", func(s side) float64 {
+		return median(b.round(on(s), load{callers: 1}).latency)
 	})
-	b.rate("Observing through gRPC, 64 callers", on, load{callers: usualCallers, overGRPC: true})
+	b.rate("Observing, 64 callers", on, load{callers: usualCallers})
 }

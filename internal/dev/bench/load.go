@@ -19,11 +19,10 @@ import (
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
-// load is a kind of traffic.
+// load is a kind of traffic, from a real gRPC client to a real server.
 type load struct {
 	callers  int
-	replay   bool // to a replica that has not seen the keys
-	overGRPC bool
+	replay   bool             // to a replica that has not seen the keys
 	response *testpb.Response // nil for the usual 200 bytes
 	work     time.Duration    // how long the handler takes
 }
@@ -70,7 +69,8 @@ func (r *rig) serve(bank testpb.BankServer, intercept grpc.ServerOption, opts ..
 	testpb.RegisterBankServer(srv, bank)
 	go func() { _ = srv.Serve(lis) }() // a failure shows in the calls
 	r.add(srv.Stop)
-	conn := must(grpc.NewClient(lis.Addr().String(), append(opts, grpc.WithTransportCredentials(insecure.NewCredentials()))...))
+	conn := must(grpc.NewClient(lis.Addr().String(), append(opts, grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(8<<20)),
+		grpc.WithTransportCredentials(insecure.NewCredentials()))...))
 	r.add(func() { _ = conn.Close() })
 	return testpb.NewBankClient(conn)
 }
@@ -156,12 +156,7 @@ func (l load) prepare(r *rig, span time.Duration) func() result {
 	if s.response == nil {
 		s.response = usualResponse
 	}
-	connect := func() caller {
-		if l.overGRPC {
-			return s.overGRPC(r, r.replica(), usualRequest)
-		}
-		return s.direct(r.replica())
-	}
+	connect := func() caller { return s.overGRPC(r, r.replica(), usualRequest) }
 	// Callers share no key, so that no call rides on another.
 	call, made := connect(), make([]int, l.callers)
 	fresh := func(ctx context.Context, who, _ int) error {

@@ -4,11 +4,9 @@ import (
 	"context"
 	"math/rand/v2"
 	"sync/atomic"
-	"testing"
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/metadata"
 
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store"
@@ -19,7 +17,6 @@ const usualCallers = 64
 
 func (b *bench) targets() {
 	b.rates("Redis, 64 callers", b.onRedis, load{callers: usualCallers})
-	b.rates("Redis, 64 callers through gRPC", b.onRedis, load{callers: usualCallers, overGRPC: true})
 	b.row("Redis CPU per first call", "µs", b.redisCPU)
 	b.latency("Latency, one caller, first call", b.onRedis, false)
 	b.latency("Latency, one caller, replay", b.onRedis, true)
@@ -35,8 +32,6 @@ func (b *bench) targets() {
 	b.row("From the reply to a waiter on another replica", "ms", libraryOnly(b.waiterDelay))
 	b.row("Store calls while 1 duplicate waits 200 ms", "calls", libraryOnly(func() float64 { return b.waiterTraffic(1) }))
 	b.row("Store calls while 1,000 duplicates wait 200 ms", "calls", libraryOnly(func() float64 { return b.waiterTraffic(1000) }))
-	b.passThrough("No key", testpb.Bank_Charge_FullMethodName)
-	b.passThrough("Method off", testpb.Bank_Balance_FullMethodName)
 }
 
 func libraryOnly(measure func() float64) func(side) float64 {
@@ -134,21 +129,4 @@ func (b *bench) waiterTraffic(n int) float64 {
 	st := &counted{Store: must(redisstore.New(unused, r.client(b.redis().Addr)))}
 	duplicates(r.replica(), r.guard(st), 0, n, 200*time.Millisecond)
 	return float64(st.calls.Load())
-}
-
-func (b *bench) passThrough(name, method string) {
-	ctx := metadata.NewIncomingContext(background, metadata.Pairs(
-		":authority", "payments", "content-type", "application/grpc", "user-agent", "grpc-go"))
-	info := &grpc.UnaryServerInfo{FullMethod: method}
-	handler := func(context.Context, any) (any, error) { return usualResponse, nil }
-	measure := func(cost func(func()) float64) func(side) float64 {
-		return func(s side) float64 {
-			r := b.onRedis(s)
-			defer r.close()
-			intercept := r.replica()
-			return cost(func() { must(intercept(ctx, usualRequest, info, handler)) })
-		}
-	}
-	b.row(name+", time", "ns", measure(b.nanosPerCall))
-	b.row(name+", allocations", "allocs", measure(func(call func()) float64 { return testing.AllocsPerRun(1000, call) }))
 }
