@@ -21,7 +21,7 @@ type track struct {
 
 func (r *round) tracks() []track {
 	b := &r.backend
-	tracks := []track{{slices.Concat(serverFaults(&r.fleet), r.stallFaults(), r.strikeFaults()), 2 * lease}, {wireFaults(b.proxies()), lease}}
+	tracks := []track{{slices.Concat(serverFaults(&r.fleet), r.stallFaults(), r.strikeFaults(), r.orderFaults()), 2 * lease}, {wireFaults(b.proxies()), lease}}
 	if b.redis != nil {
 		tracks = append(tracks, track{redisFaults(b.redis, r.kind == onTiered), 2 * lease})
 	}

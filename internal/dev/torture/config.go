@@ -47,9 +47,10 @@ const (
 	breakLostContext  breakage = "lost-context"
 	breakStepNames    breakage = "step-names"
 	breakIgnoredError breakage = "ignored-error"
+	breakIgnoredUndo  breakage = "ignored-undo"
 )
 
-var breakages = []breakage{breakOwnerCheck, breakUnsafePolicy, breakNoVoid, breakLostContext, breakStepNames, breakIgnoredError}
+var breakages = []breakage{breakOwnerCheck, breakUnsafePolicy, breakNoVoid, breakLostContext, breakStepNames, breakIgnoredError, breakIgnoredUndo}
 
 type config struct {
 	seed, seeds uint64
@@ -80,7 +81,8 @@ func parseFlags(args []string, output io.Writer) (config, error) {
 	})
 	flags.Func("break", "a deliberate `flaw`: owner-check (the store ignores versions), unsafe-policy\n"+
 		"(WithRerun without Complete), no-void (the bank accepts an attempt that it has denied),\n"+
-		"step-names (steps are named anew on each run), ignored-error (a handler goes on after a step's error)\n"+
+		"step-names (steps are named anew on each run), ignored-error (a handler goes on after a step's error),\n"+
+		"ignored-undo (an undo that has failed reports success)\n"+
 		"or lost-context (a handler makes its downstream calls without its context);\n"+
 		"with -losses: no-notice, no-put-back or no-date",
 		func(name string) (err error) {

@@ -40,11 +40,18 @@ const (
 	rowCancelled       row = "cancellations after the effect"
 	rowAsked           row = "questions to the bank"
 	rowVoided          row = "late payments that it refused as void"
+	rowOrders          row = "abandoned orders"
+	rowOrderDone       row = "  wholly done"
+	rowOrderUndone     row = "  wholly undone"
+	rowOrderRefused    row = "  never begun"
+	rowOrderResumes    row = "resumed runs"
+	rowOrderHelped     row = "steps of orders that needed the operator"
 
 	rowKilled            row = "server killed"
 	rowPaused            row = "server paused past its lease"
 	rowKilledAtPoints    row = "server killed with a call at every point"
 	rowPausedAtPoints    row = "server paused with a call at every point"
+	rowKilledResuming    row = "servers killed while resuming and undoing"
 	rowShutDown          row = "server shut down gracefully"
 	rowShutDownHastily   row = "server shut down with a short Close"
 	rowShutDownStalled   row = "server shut down with hung handlers"
@@ -68,17 +75,19 @@ const (
 	rowUnknownGivenBack row = "a takeover was given back"
 	rowSettled          row = "keys settled by the operator"
 
-	rowDoubleRuns     row = "1. double runs"
-	rowTwoAnswers     row = "2. two different final answers"
-	rowForeignAnswer  row = "2. another's answer, or one with no effect"
-	rowUnexplained    row = "3. unknown without cause"
-	rowUnsettled      row = "3. unknown after reconciling"
-	rowNotExactlyOnce row = "4. Complete not exactly once"
-	rowSingleUnknown  row = "4. a single transaction left unknown"
-	rowDoubleLegs     row = "5. downstream effect twice"
-	rowShedLate       row = "6. overloaded, but ran or left unknown"
-	rowDoubleSteps    row = "7. a step's effect twice"
-	rowMissingStep    row = "7. success without a step's effect"
+	rowDoubleRuns      row = "1. double runs"
+	rowTwoAnswers      row = "2. two different final answers"
+	rowForeignAnswer   row = "2. another's answer, or one with no effect"
+	rowUnexplained     row = "3. unknown without cause"
+	rowUnsettled       row = "3. unknown after reconciling"
+	rowNotExactlyOnce  row = "4. Complete not exactly once"
+	rowSingleUnknown   row = "4. a single transaction left unknown"
+	rowDoubleLegs      row = "5. downstream effect twice"
+	rowShedLate        row = "6. overloaded, but ran or left unknown"
+	rowDoubleSteps     row = "7. a step's effect twice"
+	rowMissingStep     row = "7. success without a step's effect"
+	rowOrderHalfDone   row = "8. an order half done, or an effect twice"
+	rowOrderUnfinished row = "8. an order that did not end by itself"
 )
 
 // The sections of the table.
@@ -89,9 +98,10 @@ var (
 		rowNestedKeys, rowRerunLoop, rowRerunEqual, rowRerunStamped, rowRerunAtOnce, rowCalledOff,
 		rowEffects, rowLegEffects, rowStepEffects, rowTimedOut, rowCancelled, rowInterrupted, rowAsked, rowVoided,
 		rowAnsweredUnknown, rowSettled,
+		rowOrders, rowOrderDone, rowOrderUndone, rowOrderRefused, rowOrderResumes, rowOrderHelped,
 	}
 	faultRows = []row{
-		rowKilled, rowPaused, rowKilledAtPoints, rowPausedAtPoints,
+		rowKilled, rowPaused, rowKilledAtPoints, rowPausedAtPoints, rowKilledResuming,
 		rowShutDown, rowShutDownHastily, rowShutDownStalled, rowStalled,
 		rowRequestDropped, rowReplyLost, rowRequestLate, rowRepliesDelayed,
 		rowRedisPaused, rowRedisFull, rowScriptsFlushed, rowRedisRestarted, rowRedisFlushed, rowRedisEvicting,
@@ -100,7 +110,7 @@ var (
 	unknownRows   = []row{rowUnknownAmbiguous, rowUnknownKilled, rowUnknownGaveUp, rowUnknownGivenBack}
 	violationRows = []row{
 		rowDoubleRuns, rowTwoAnswers, rowForeignAnswer, rowUnexplained, rowUnsettled, rowNotExactlyOnce,
-		rowSingleUnknown, rowDoubleLegs, rowShedLate, rowDoubleSteps, rowMissingStep,
+		rowSingleUnknown, rowDoubleLegs, rowShedLate, rowDoubleSteps, rowMissingStep, rowOrderHalfDone, rowOrderUnfinished,
 	}
 	pointRows = func() (rows []row) {
 		for _, verb := range []string{verbKilled, verbPaused} {

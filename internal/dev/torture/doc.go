@@ -30,6 +30,11 @@
 //     succeeded without all four. On PostgreSQL one step uses Complete. Three in
 //     four such operations have a reconciler for the others, and retries alone
 //     must finish those.
+//  8. An order under WithResume, whose client calls once and never returns, ended
+//     wholly done, or wholly undone newest first, with each effect and undo once. The
+//     operator settles only a charge or a refund that can be neither repeated nor
+//     looked up. One fault kills the servers while resumed runs are parked on either
+//     side of each step's effect and each undo's. See order.go.
 //
 // Two of the faults are strikes, which park a call at every point in point.go and
 // then kill or freeze its server: before each step, inside it on either side of

@@ -15,6 +15,8 @@ const (
 	byNesting   policy = testpb.Annotated_Required_FullMethodName
 	bySteps     policy = testpb.Shop_Checkout_FullMethodName
 	bySingle    policy = testpb.Shop_Transfer_FullMethodName
+	// byResume is the method of abandoned orders, which are not operations.
+	byResume policy = testpb.Annotated_Off_FullMethodName
 	// asStep is no method, but a step of bySteps's handler.
 	asStep policy = "step"
 	// asLeg is the downstream method, which only byNesting's handler calls.
@@ -43,6 +45,7 @@ var callKinds = map[policy]callKind{
 	byNesting:   {rerunning, rowByNesting, mayBeUnsure, bank.askAboutLegs, (*round).checkNested},
 	bySteps:     {rerunning, rowBySteps, hasNoReconciler, nil, (*round).checkSteps},
 	bySingle:    {unclaimed, rowBySingle, never, nil, (*round).checkSingle},
+	byResume:    {options: resuming},
 	// A step whose save died with its server stays unknown if its call has its answer.
 	asStep: {needsOperator: always, verdict: bank.ask},
 	// A leg is never retried once its caller is stuck, and is checked with its caller.

@@ -70,6 +70,10 @@ const (
 	dismissed
 	// beaten: Call's Complete found the key taken, at the isolation level Item.
 	beaten
+	// checkedStock: Call has charged for an abandoned order, and looks at the stock.
+	checkedStock
+	// troubled: Call has drawn a scripted failure for an abandoned order.
+	troubled
 )
 
 // entry is one fact about an operation. Its fields are exported for encoding/binary.
@@ -111,6 +115,10 @@ func (e entry) String() string {
 		return "the strike is over"
 	case beaten:
 		return call + " finds its key taken in Complete"
+	case checkedStock:
+		return call + " looks at the stock"
+	case troubled:
+		return call + " draws a failure"
 	default:
 		return call + " lets go"
 	}

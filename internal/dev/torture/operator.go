@@ -42,7 +42,7 @@ func newOperator(ctx context.Context, r *round) (*operator, error) {
 	if o.conn, err = r.backend.direct.connect(ctx); err != nil {
 		return nil, err
 	}
-	if o.guard, err = idempotency.New(o.conn.store, idempotency.SharedScope, idempotency.WithStoreTimeout(patience)); err != nil {
+	if o.guard, err = idempotency.New(o.conn.store, idempotency.SharedScope, idempotency.WithStoreTimeout(patience), encrypted); err != nil {
 		o.conn.close()
 		return nil, err
 	}
@@ -54,6 +54,9 @@ func (o *operator) eachUnknown(ctx context.Context, fn func(*operation, idempote
 	for e, err := range o.guard.UnknownKeys(ctx) {
 		if err != nil {
 			return err
+		}
+		if policy(e.Method) == byResume { // which is check 8
+			continue
 		}
 		op := o.ops[scopedKey{e.Scope, e.Key}]
 		if parent, err := strconv.ParseUint(e.Scope, 10, 32); err == nil && policy(e.Method) == asLeg {

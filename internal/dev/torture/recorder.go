@@ -73,7 +73,7 @@ func (w *recorder) intercept(ctx context.Context, req any, info *grpc.UnaryServe
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
 	v := &visit{
-		op: opOf(req.(*testpb.Request).GetAmount(), caller), call: callID{w.process, w.serial.Add(1)},
+		op: opOf(req.(*testpb.Request).GetAmount(), caller), call: w.newCall(),
 		script: scriptOf(number), caller: ctx,
 	}
 	if policy(info.FullMethod) == asLeg {
@@ -94,6 +94,8 @@ func (w *recorder) intercept(ctx context.Context, req any, info *grpc.UnaryServe
 	}()
 	return next(context.WithValue(ctx, visitKey{}, v), req)
 }
+
+func (w *recorder) newCall() callID { return callID{w.process, w.serial.Add(1)} }
 
 func numberIn(ctx context.Context, header string) (uint64, error) {
 	values := metadata.ValueFromIncomingContext(ctx, header)

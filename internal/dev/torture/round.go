@@ -24,9 +24,10 @@ type round struct {
 	bank    bank
 	clients *clients
 
-	lull  atomic.Bool // the load starts no operation
-	opsMu sync.Mutex  // while operations are being started
-	ops   []*operation
+	lull   atomic.Bool // the load starts no operation
+	opsMu  sync.Mutex  // while operations are being started
+	ops    []*operation
+	orders orders
 	// transfers is the effects in the database, once the servers have stopped.
 	transfers map[opID][]entry
 
@@ -89,7 +90,10 @@ func (r *round) applyFaults(ctx context.Context) error {
 		defer stopLoad()
 		result <- r.chaos(ctx)
 	}()
+	var abandoning sync.WaitGroup
+	abandoning.Go(func() { r.abandonOrders(loadCtx) })
 	r.load(loadCtx)
+	abandoning.Wait()
 	r.counts.add(rowKeys, len(r.ops))
 	for _, op := range r.ops {
 		if len(op.answers) > 0 {
@@ -114,6 +118,9 @@ func (r *round) examine(ctx context.Context) error {
 	replay := func(settled bool) error {
 		return r.serving(ctx, func() (err error) {
 			pending, err = r.replay(ctx, pending, settled)
+			if err == nil && settled {
+				err = o.awaitOrders(ctx)
+			}
 			return err
 		})
 	}

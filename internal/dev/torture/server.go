@@ -102,12 +102,13 @@ func serve(spec serverSpec) error {
 	svc := &service{
 		bank: bank{spec.Ledger, spec.Broken == breakNoVoid}, conn: conn, downstream: testpb.NewAnnotatedClient(peers), broken: spec.Broken,
 	}
+	w := &recorder{process: spec.Process, ledger: spec.Ledger}
+	svc.recorder = w // before the guard, which resumes orders at once
 	guard, err := newGuard(spec, conn.store, svc)
 	if err != nil {
 		return err
 	}
-	w := &recorder{process: spec.Process, ledger: spec.Ledger, guard: guard}
-	svc.recorder = w
+	w.guard = guard
 	srv := grpc.NewServer(grpc.ChainUnaryInterceptor(w.intercept, guard.UnaryServerInterceptor()), grpc.NumStreamWorkers(lanes))
 	testpb.RegisterBankServer(srv, svc)
 	testpb.RegisterAnnotatedServer(srv, svc)
@@ -128,7 +129,7 @@ func newGuard(spec serverSpec, st store.Store, svc *service) (*idempotency.Guard
 	if spec.Broken == breakOwnerCheck {
 		st = ownerless{st}
 	}
-	opts := []idempotency.Option{idempotency.WithStoreTimeout(storeTimeout), idempotency.WithLogger(slog.New(slog.DiscardHandler))}
+	opts := []idempotency.Option{idempotency.WithStoreTimeout(storeTimeout), idempotency.WithLogger(slog.New(slog.DiscardHandler)), encrypted}
 	for method, kind := range callKinds {
 		if method == asStep {
 			continue

@@ -61,6 +61,7 @@ func TestNoViolationsOnAnyStore(t *testing.T) {
 		rowByDefault, rowByReconcile, rowByComplete, rowTimedOut, rowCancelled, rowAsked, rowUnknownAmbiguous, rowSettled,
 		rowOverloaded, rowInterrupted, rowByNesting, rowRerunLoop, rowRerunEqual, rowRerunStamped, rowRerunAtOnce, rowCalledOff, rowLegEffects,
 		rowBySteps, rowBySingle, rowRerunSteps, rowStepEffects, rowAnsweredUnknown,
+		rowOrderDone, rowOrderUndone, rowOrderResumes, rowOrderHelped,
 	}, faultRows, pointRows, raceRows)
 	for _, r := range happened {
 		if got.total(t, r) == 0 {
@@ -76,7 +77,7 @@ func TestBrokenRunsReportDoubleRuns(t *testing.T) {
 	servertest.Binary(t, "redis-server")
 	for flaw, check := range map[breakage]row{
 		breakOwnerCheck: rowDoubleRuns, breakUnsafePolicy: rowDoubleRuns, breakLostContext: rowDoubleLegs,
-		breakStepNames: rowDoubleSteps, breakIgnoredError: rowMissingStep,
+		breakStepNames: rowDoubleSteps, breakIgnoredError: rowMissingStep, breakIgnoredUndo: rowOrderHalfDone,
 	} {
 		t.Run(string(flaw), func(t *testing.T) {
 			t.Parallel()
