@@ -69,11 +69,12 @@ const (
 	rowPostgresRestarted row = "PostgreSQL restarted"
 	rowPostgresCut       row = "PostgreSQL connections cut"
 
-	rowUnknownAmbiguous row = "its handler ended ambiguously"
-	rowUnknownKilled    row = "its owner was killed while holding it"
-	rowUnknownGaveUp    row = "its owner gave up in Close"
-	rowUnknownGivenBack row = "a takeover was given back"
-	rowSettled          row = "keys settled by the operator"
+	rowUnknownAmbiguous  row = "its handler ended ambiguously"
+	rowUnknownKilled     row = "its owner was killed while holding it"
+	rowUnknownGaveUp     row = "its owner gave up in Close"
+	rowUnknownGivenBack  row = "a takeover was given back"
+	rowUnknownUnfinished row = "its handler stopped after a finished step"
+	rowSettled           row = "keys settled by the operator"
 
 	rowDoubleRuns      row = "1. double runs"
 	rowTwoAnswers      row = "2. two different final answers"
@@ -107,7 +108,7 @@ var (
 		rowRedisPaused, rowRedisFull, rowScriptsFlushed, rowRedisRestarted, rowRedisFlushed, rowRedisEvicting,
 		rowPostgresRestarted, rowPostgresCut,
 	}
-	unknownRows   = []row{rowUnknownAmbiguous, rowUnknownKilled, rowUnknownGaveUp, rowUnknownGivenBack}
+	unknownRows   = []row{rowUnknownAmbiguous, rowUnknownKilled, rowUnknownGaveUp, rowUnknownGivenBack, rowUnknownUnfinished}
 	violationRows = []row{
 		rowDoubleRuns, rowTwoAnswers, rowForeignAnswer, rowUnexplained, rowUnsettled, rowNotExactlyOnce,
 		rowSingleUnknown, rowDoubleLegs, rowShedLate, rowDoubleSteps, rowMissingStep, rowOrderHalfDone, rowOrderUnfinished,

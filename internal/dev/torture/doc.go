@@ -16,8 +16,8 @@
 //  1. No key's effect happened twice.
 //  2. No key gave two different final answers, or one that is not its effect's.
 //  3. A key is unknown only if its owner was killed, or gave up in Close, while
-//     holding it, or its handler ended ambiguously. After settling, none is. The
-//     same goes for a step.
+//     holding it, or its handler ended ambiguously or stopped after a finished
+//     step. After settling, none is. The same goes for a step.
 //  4. With Complete and WithRerun, or WithSingleTransaction, every effect happened
 //     exactly once. A single transaction's key is never unknown. Duplicates race
 //     half of those, with own and generated keys, at each isolation level.

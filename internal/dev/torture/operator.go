@@ -105,7 +105,15 @@ func (o *operator) audit(ctx context.Context, when stage) error {
 		if err != nil {
 			return err
 		}
-		if cause := whyUnknown(h, owner, op.policy, r.fleet.fates); slices.Contains(unknownRows, cause) {
+		firstStep, err := r.bank.ledger.history(stepOf(op.id, 0))
+		if err != nil {
+			return err
+		}
+		cause := whyUnknown(h, owner, op.policy, r.fleet.fates)
+		if e.Cause == idempotency.CauseUnfinished && op.policy == bySteps && firstStep.count(paid) > 0 {
+			cause = rowUnknownUnfinished
+		}
+		if slices.Contains(unknownRows, cause) {
 			r.counts.add(cause, 1)
 			if cause == rowUnknownKilled && op.policy == byDefault && len(op.answers) > 0 {
 				r.counts.add(rowAnsweredUnknown, 1)
