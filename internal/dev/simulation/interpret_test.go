@@ -64,6 +64,7 @@ type run struct {
 	policy    policy // with the retryable code that it inherits
 	oneAction bool
 	response  func(result string) any
+	undoes    string // the result that an undo has been given
 
 	completed atomic.Bool // it has called Complete
 	acted     atomic.Bool // it has had an effect outside its steps
@@ -350,7 +351,7 @@ func (s step) try(ctx context.Context, in place) (_ string, _ *failure, mark str
 			in.stopped.Store(true)
 		}
 		return result, failed.cause()
-	}, s.policy.options(w)...)
+	}, append(s.policy.options(w), s.undoOptions(in)...)...)
 	if err != nil && !ran && (refusable || in.hasUnansweredStep(name)) {
 		in.noteRefusal()
 	}

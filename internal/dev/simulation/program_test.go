@@ -137,6 +137,7 @@ type step struct {
 	catches catch
 	// fallback runs after an error that is caught. If it is empty, the error is swallowed.
 	fallback block
+	undo     *function
 }
 
 // catch says which of a step's errors its caller handles.
@@ -148,7 +149,8 @@ const (
 )
 
 func (s step) String() string {
-	return fmt.Sprintf("step %s %v", s.name, s.function) + when(s.retries > 0, fmt.Sprintf(" retries %d", s.retries)) +
+	return fmt.Sprintf("step %s %v", s.name, s.function) + when(s.undo != nil, fmt.Sprintf(" undo %v", s.undo)) +
+		when(s.retries > 0, fmt.Sprintf(" retries %d", s.retries)) +
 		when(s.catches != "", fmt.Sprintf(" if %s %v", s.catches, s.fallback))
 }
 

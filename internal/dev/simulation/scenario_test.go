@@ -29,6 +29,9 @@ type scenario struct {
 	// first is the first call, and events is what follows it.
 	first  call
 	events []timedEvent
+	// resumed says that the scenario is an order. Only an order has traps.
+	resumed bool
+	traps   []trap
 }
 
 // GoString is how rapid prints a scenario.
@@ -36,6 +39,9 @@ func (s scenario) GoString() string {
 	text := fmt.Sprintf("\n%s handler%s %v\n%v", s.transport.name, when(s.dated, " with a dated key"), s.handler, s.first)
 	for _, e := range s.events {
 		text += fmt.Sprintf("\nafter %v: %v", e.after, e.event)
+	}
+	for _, t := range s.traps {
+		text += fmt.Sprintf("\n%v", t)
 	}
 	return text
 }

@@ -122,6 +122,17 @@ func (s *server) Get(ctx context.Context, id store.ID) (store.Record, error) {
 	return s.database.Get(ctx, id)
 }
 
+func (s *server) Scan(ctx context.Context, q store.Query) (store.Page, error) {
+	switch {
+	case s.failing(store.ID{}) != "":
+		return store.Page{}, errStoreDown
+	case s.world.flaws.scanFindsNothing:
+		return store.Page{}, nil
+	default:
+		return s.database.Scan(ctx, q)
+	}
+}
+
 // Put takes a tick each way, unless it creates a Done record. The guard holds a mutex
 // while it does that, as it does while it reads, and the fake clock stands still for
 // as long as a goroutine waits for a mutex.
@@ -133,6 +144,11 @@ func (s *server) Put(ctx context.Context, id store.ID, old store.Version, next s
 	put := func() { _, _ = s.database.Put(context.Background(), id, old, next) }
 	switch s.failing(id) {
 	case "":
+		if s.world.flaws.errorUnrecorded && next.Lease > 0 && next.Version.Owner == old.Owner {
+			if was, err := s.database.Get(ctx, id); err == nil && was.Version == old {
+				next.Data = was.Data
+			}
+		}
 		rec, err := s.database.Put(ctx, id, old, next)
 		if s.world.flaws.lossUnnoticed {
 			rec.VouchedSince = time.Time{}

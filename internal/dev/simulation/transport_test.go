@@ -152,7 +152,7 @@ func callStream(ctx context.Context, g *idempotency.Guard, header metadata.MD, h
 }
 
 func callDo(ctx context.Context, g *idempotency.Guard, header metadata.MD, h handler) reply {
-	op := idempotency.Operation{Scope: scope, Name: jobName, Key: key}
+	op := idempotency.Operation{Scope: scope, Name: jobName, Key: key, Request: "order"}
 	var opts []idempotency.Option
 	if len(header) == 0 {
 		opts = append(opts, idempotency.Off())

@@ -28,6 +28,10 @@ const (
 // flaws are deliberate faults of the store, which show that the simulation can fail.
 type flaws struct {
 	txSurvivesFailure, lossUnnoticed bool
+	// errorUnrecorded makes a renewal keep the claim's old data, so that a call's error is not
+	// stored before its undos.
+	errorUnrecorded  bool
+	scanFindsNothing bool
 }
 
 // world is where one scenario is played, inside one synctest bubble.
@@ -90,13 +94,20 @@ func newWorld(s scenario, f flaws, keyed bool) *world {
 
 // addGuard needs w.mu.
 func (w *world) addGuard(st store.Store, opts ...idempotency.Option) *idempotency.Guard {
+	if w.resumed {
+		opts = append(opts, idempotency.WithEncryption(make([]byte, 32)))
+	}
 	g := newGuard(st, opts...)
 	w.guards = append(w.guards, g)
 	return g
 }
 
-func (w *world) methodPolicy() idempotency.Option {
-	return idempotency.ForMethod(w.transport.method, append(w.handler.policy.options(w), idempotency.WithTTL(ttl))...)
+func (w *world) methodPolicy(s *server) idempotency.Option {
+	opts := append(w.handler.policy.options(w), idempotency.WithTTL(ttl))
+	if w.resumed && s != nil { // The console resumes nothing.
+		opts = append(opts, w.resumeOn(s))
+	}
+	return idempotency.ForMethod(w.transport.method, opts...)
 }
 
 // server returns the live server with that number, which it may have to start.
@@ -105,14 +116,14 @@ func (w *world) server(n int) *server {
 	defer w.mu.Unlock()
 	if w.servers[n] == nil || w.servers[n].dead() {
 		s := &server{database: w.db, world: w}
-		s.guard, w.servers[n] = w.addGuard(s, w.methodPolicy()), s
+		s.guard, w.servers[n] = w.addGuard(s, w.methodPolicy(s)), s
 	}
 	return w.servers[n]
 }
 
 // playEvents calls check between each two events, and once all is quiet.
 func (w *world) playEvents(check func()) {
-	w.console = w.addGuard(w.db, w.methodPolicy())
+	w.console = w.addGuard(w.db, w.methodPolicy(nil))
 	w.logf("%v", w.first)
 	w.first.start(w)
 	time.Sleep(tick / 4)
@@ -229,6 +240,7 @@ func (w *world) noteRun(ctx context.Context, r *run) {
 	if w.runs = append(w.runs, r); keyed && r.outer == nil {
 		w.id = store.ID(must(hex.DecodeString(call.ID)))
 	}
+	w.springTraps(r)
 }
 
 // noteReturn notes the ways of ending that may leave a key unknown, or be overruled.
