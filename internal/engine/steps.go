@@ -114,17 +114,23 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 		h.unreadable, h.err = name.Correction > 0, cmp.Or(h.err, s.call.lease.checkNotUndoneElsewhere())
 		return h
 	}
+	blocks := req.Policy.Recovery == Refuse // if the step panics, and the handler recovers
+	defer func() {
+		if blocks {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			s.blocking = cmp.Or(s.blocking, path)
+		}
+	}()
 	a.engine.admission.hold()
 	res = c.lead()
 	if res.Reply == ReplyOwn && res.Ending == DidNothing || res.Reason == StoreUnavailable {
 		s.endWithoutAnswer(a, path)
 	}
+	blocks = res.NeedsOperator && !errors.Is(res.Err, ErrStepsExpired)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	a.openCommits = append(a.openCommits, res.openCommits...)
-	if res.NeedsOperator && !errors.Is(res.Err, ErrStepsExpired) {
-		s.blocking = cmp.Or(s.blocking, path)
-	}
 	return res, nil
 }
 

@@ -164,3 +164,20 @@ func TestResumingReportsAStepEachTimeThatItNeedsAnOperator(t *testing.T) {
 		rig.WantEqual(t, "reports", countEvents(idempotency.GaveUp, a), 2)
 	})
 }
+
+func TestResumingGoesOnOnceAStepThatPanickedIsSettled(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(resuming(r)...)
+		r.Script(func(ctx context.Context, _ *testpb.Response) error {
+			defer func() { _ = recover() }()
+			_, err := idempotency.Step(ctx, "charge", func(context.Context) (string, error) { panic("a bug") })
+			return err
+		}, e.Steps("charge", "ship"))
+		a.Charge("k")
+		time.Sleep(time.Minute)
+		a.WantSettle(a.Inspect("k", idempotency.StateUnknown).Steps[0], idempotency.Succeeded("charged"), nil)
+		time.Sleep(time.Minute)
+		e.Want(t, "ship")
+	})
+}
