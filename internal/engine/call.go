@@ -223,10 +223,7 @@ func (c *call) confirm(err error) {
 	l, h := c.lease, c.history()
 	if err := cmp.Or(err, h.err, c.ctx.Err()); err != nil {
 		c.releaseUnused(err)
-		c.seen = snapshot{state: unreachable, err: err}
-		if errors.Is(err, ErrStepsExpired) {
-			c.seen.state = expired
-		}
+		c.seen = cannotRun(err)
 		return
 	}
 	l.expires = h.expires

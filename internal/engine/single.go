@@ -16,7 +16,14 @@ var ErrNoCommit = errors.New("the handler succeeded without Complete, which With
 // forgotten, or because the store says so.
 func (c *call) skipClaim() bool {
 	h := c.history()
-	if !h.firstSent.IsZero() && mayBeForgotten(h.firstSent, h.vouchedSince, c.Policy.TTL) || h.err != nil {
+	if h.err != nil { // It may only replay. A claim would be given back at once, and a crash would leave it unknown.
+		c.observe(c.store.get(c.ctx, c.id))
+		if c.seen.state == free {
+			c.seen = cannotRun(h.err)
+		}
+		return true
+	}
+	if !h.firstSent.IsZero() && mayBeForgotten(h.firstSent, h.vouchedSince, c.Policy.TTL) {
 		return false
 	}
 	// The read spares a retry a run that would be rolled back. An engine's first one

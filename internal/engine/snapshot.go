@@ -42,6 +42,14 @@ func newSnapshot(keys envelope.Keys, id store.ID, rec store.Record, err error) (
 	return s
 }
 
+// cannotRun stands for a key that has no answer, and that err keeps from running.
+func cannotRun(err error) snapshot {
+	if errors.Is(err, ErrStepsExpired) {
+		return snapshot{state: expired, err: err}
+	}
+	return snapshot{state: unreachable, err: err}
+}
+
 func (s *snapshot) decode(keys envelope.Keys, id store.ID) {
 	switch rec := &s.record; rec.State {
 	case store.Absent, store.Released:

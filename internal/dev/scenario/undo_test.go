@@ -181,3 +181,22 @@ func TestResumingGoesOnOnceAStepThatPanickedIsSettled(t *testing.T) {
 		e.Want(t, "ship")
 	})
 }
+
+func TestASingleTransactionStepThatCannotBeListedMakesNoClaim(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		var claims rig.List[store.Record]
+		a := r.Replica(idempotency.WithRerun())
+		call := a.Begin("k")
+		a.Store.Inject(func(ctx context.Context, next store.Record, send rig.Send) (store.Record, error) {
+			if next.State == store.Held {
+				claims.Add(next)
+			}
+			return rig.DropAnswers(ctx, next, send)
+		})
+		_, err := e.Step(call.Ctx, "record", nil, idempotency.WithSingleTransaction())
+		rig.WantEqual(t, "the reason", idempotency.Reason(err), idempotency.ReasonStoreUnavailable)
+		rig.WantEqual(t, "claims", len(claims.All()), 0)
+		e.Want(t)
+	})
+}
