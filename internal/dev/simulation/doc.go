@@ -24,5 +24,6 @@
 //	database_test.go    the store, with PostgreSQL's transactions and Redis's losses
 //	bank_test.go        where effects happen, and what a reconciler can find out
 //	downstream_test.go  a second guarded service
+//	cancel_test.go      Guard.Cancel, racing with a scenario's calls
 //	order_test.go       WithResume and WithUndo, with a client that may never return
 package simulation
