@@ -76,6 +76,7 @@ func (c *call) Matches(stored engine.Sum) bool {
 // Run implements [engine.Work].
 func (c *call) Run(a *engine.Attempt) (engine.Return, engine.Answer) {
 	answer, err := c.transport.Run(a)
+	c.undos.awaitAll(a, a.UndoCount())
 	c.undos.awaitSteps(err)
 	ret, st := c.classify(err, a.Number > 1)
 	answer.Status = st

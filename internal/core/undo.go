@@ -8,12 +8,14 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/policy"
+	"github.com/idempotency/idempotency/internal/wait"
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
@@ -79,6 +81,16 @@ func (u *undos) endStep(undo *Undo) {
 	defer u.mu.Unlock()
 	if undo != nil {
 		u.list = append(u.list, undo)
+	}
+}
+
+// awaitAll gives a run that only learns the undos a second to learn the rest. A replayed error
+// comes at once, so its handler may return ahead of goroutines that had got further before.
+func (u *undos) awaitAll(ctx context.Context, toLearn int) {
+	for range 100 {
+		if len(u.newestFirst()) >= toLearn || wait.Sleep(ctx, 10*time.Millisecond) != nil {
+			return
+		}
 	}
 }
 

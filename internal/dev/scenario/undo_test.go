@@ -200,3 +200,17 @@ func TestASingleTransactionStepThatCannotBeListedMakesNoClaim(t *testing.T) {
 		e.Want(t)
 	})
 }
+
+func TestARunLearnsTheUndoOfABranchThatItsHandlerHasLeft(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(idempotency.WithRerun())
+		r.Script(charging(&e, cannotRefund, declining), func(ctx context.Context, _ *testpb.Response) error {
+			time.AfterFunc(time.Millisecond, func() { _ = charging(&e, refunds, declining)(ctx, nil) })
+			return rig.ErrDeclined
+		})
+		a.Charge("k").WantCode(codes.Unavailable)
+		a.Charge("k").WantCode(codes.FailedPrecondition)
+		e.Want(t, "charge", "refund")
+	})
+}
