@@ -28,6 +28,8 @@ const (
 const (
 	undoSuffix = "%undo"
 	lastStep   = "ship"
+	// orderTTL outlasts the backoff of an order whose every script and trap fails a run.
+	orderTTL = 6 * time.Hour
 )
 
 var orders = rapid.Custom(func(t *rapid.T) scenario {
@@ -168,7 +170,7 @@ func checkOrder(s scenario, f flaws) (found *violation) {
 // begun. An operator settles a step only if resuming has given up, and that step's policy
 // leaves it to a person.
 func (w *world) awaitOrder() (entry idempotency.Entry, _ *violation) {
-	for time.Since(w.began) < ttl-time.Minute {
+	for time.Since(w.began) < orderTTL-time.Minute {
 		for n := range serverCount {
 			w.server(n)
 		}

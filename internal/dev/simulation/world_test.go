@@ -105,7 +105,7 @@ func (w *world) addGuard(st store.Store, opts ...idempotency.Option) *idempotenc
 func (w *world) methodPolicy(s *server) idempotency.Option {
 	opts := append(w.handler.policy.options(w), idempotency.WithTTL(ttl))
 	if w.resumed && s != nil { // The console resumes nothing.
-		opts = append(opts, w.resumeOn(s))
+		opts = append(opts, w.resumeOn(s), idempotency.WithTTL(orderTTL))
 	}
 	return idempotency.ForMethod(w.transport.method, opts...)
 }
