@@ -45,20 +45,21 @@ func abandonOrders(t *testing.T, st store.Store, meanwhile func()) {
 	const orders = 20
 	var effects rig.List[string]
 	var up atomic.Bool
-	checkout := func(ctx context.Context, _ string, order int) (struct{}, error) {
-		note := func(what string) error { effects.Add(fmt.Sprint(what, order)); return nil }
-		_, err := idempotency.Step(ctx, "charge", func(context.Context) (int, error) { return order, note("charge") },
+	checkout := func(ctx context.Context, _ string, order int) (int, error) {
+		note := func(what string) { effects.Add(fmt.Sprint(what, order)) }
+		charge, err := idempotency.Step(ctx, "charge", func(context.Context) (int, error) { note("charge"); return order, nil },
 			// After a loss, an undo that has no record may have run on a server that has died.
-			idempotency.WithUndo(func(context.Context, int) error { return note("refund") }, idempotency.WithRerun()))
+			idempotency.WithUndo(func(context.Context, int) error { note("refund"); return nil }, idempotency.WithRerun()))
 		switch {
 		case err != nil:
-			return struct{}{}, err
+			return 0, err
 		case !up.Load():
-			return struct{}{}, rig.ErrStoreCut
+			return 0, rig.ErrStoreCut
 		case order%2 == 1:
-			return struct{}{}, rig.ErrDeclined
+			return 0, rig.ErrDeclined
 		}
-		return struct{}{}, note("ship")
+		note("ship")
+		return charge, nil
 	}
 	g := rig.NewGuard(st, encrypted, rig.SlowStore, idempotency.WithLease(time.Second), idempotency.ForMethod(ship.Name, idempotency.WithResume(checkout)))
 	defer func() { rig.WantEqual(t, "Close", g.Close(t.Context()), nil) }()
@@ -66,7 +67,7 @@ func abandonOrders(t *testing.T, st store.Store, meanwhile func()) {
 	var want []string
 	for order := range orders {
 		op := idempotency.Operation{Scope: "orders", Name: ship.Name, Key: strconv.Itoa(order), Request: order}
-		_, err := idempotency.Do(t.Context(), g, op, func(ctx context.Context) (struct{}, error) { return checkout(ctx, "", order) })
+		_, err := idempotency.Do(t.Context(), g, op, func(ctx context.Context) (int, error) { return checkout(ctx, "", order) })
 		rig.WantEqual(t, "the reason", idempotency.Reason(err), idempotency.ReasonOutcomeUnknown)
 		want = append(want, fmt.Sprint("charge", order), fmt.Sprint([]string{"ship", "refund"}[order%2], order))
 	}
