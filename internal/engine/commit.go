@@ -45,7 +45,19 @@ func (a *Attempt) BeginCommit() error {
 // Commit saves an answer in the handler's own transaction, after [Attempt.BeginCommit].
 // If it fails, tx cannot commit.
 func (a *Attempt) Commit(ctx context.Context, tx store.Tx, answer Answer) error {
-	return a.lease.commit(ctx, tx, a.engine.saver.seal(a.lease, answer))
+	l := a.lease
+	err := l.commit(ctx, tx, a.engine.saver.seal(l, answer))
+	if err != nil || !l.unclaimed || a.Step == "" {
+		return err
+	}
+	if err := a.stepsOfCall().call.lease.checkNotUndoneElsewhere(); err != nil {
+		Abort(ctx, tx)
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.taken = nil
+		return err
+	}
+	return nil
 }
 
 // Abort leaves tx unable to commit, by asking it for what must fail.

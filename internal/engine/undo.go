@@ -52,7 +52,7 @@ func (l *lease) noteUndo() {
 }
 
 // checkNotUndoneElsewhere fails if another attempt may be undoing the call. It comes after a
-// step's claim: if the call's lease is still alive, then whoever takes it over finds that claim.
+// step's claim or lock: if the call's lease is still alive, then whoever takes it over finds that.
 // The handler's cancellation is not enough, since a process that was frozen learns of it late.
 func (l *lease) checkNotUndoneElsewhere() error {
 	l.mu.Lock()
@@ -135,7 +135,22 @@ func (a *Attempt) UnreachedSteps() ([]Entry, error) {
 	unreached := slices.DeleteFunc(listed, func(path string) bool { return a.usedPaths[path] || IsUndo(path) || strings.Contains(path, "/") })
 	s.mu.Unlock()
 	steps, err := a.engine.getSteps(a, l.store, a.Identity, l.id, unreached)
+	for i := 0; err == nil && i < len(steps); i++ {
+		steps[i], err = a.lookForOpenTransaction(steps[i])
+	}
 	return slices.DeleteFunc(steps, func(step Entry) bool { return step.State == StateAbsent }), err
+}
+
+// lookForOpenTransaction looks again at a step that seems absent, and fails if a transaction
+// has it locked. A step under [Policy.SingleTransaction] has no claim, so only a write finds that.
+func (a *Attempt) lookForOpenTransaction(step Entry) (Entry, error) {
+	if step.State != StateAbsent {
+		return step, nil
+	}
+	st, free := a.engine.storeFor(a, step.Identity, time.Now()), released(a.lease.owner)
+	free.Data = []byte(unchecked)
+	rec, err := st.put(a, step.ID, step.seen.record.Version, free)
+	return a.engine.describe(step.Identity, step.ID, rec), err
 }
 
 // stepsToUndo returns the steps that have begun, and whose undos have not finished.

@@ -269,3 +269,21 @@ func TestSimulationFindsAnOrderLeftHalfDone(t *testing.T) {
 		})
 	}
 }
+
+// A step under WithSingleTransaction has no claim that would show it to another server.
+func TestAnOrderIsNotUndoneAroundAnOpenTransaction(t *testing.T) {
+	undone := func(name string, f function) step {
+		return step{name: name, function: f, undo: &function{policy{recovery: rerun}, block{charge{name: "undo-" + name}}}}
+	}
+	s := scenario{resumed: true, transport: transports[0], handler: function{policy{recovery: rerun}, block{
+		undone("s1", function{body: block{charge{name: "c1"}}}),
+		ending{"r", script{"", declined}},
+		undone("s2", function{policy{recovery: singleTransaction}, block{transaction{name: "t2", script: script{slow}}}}),
+		step{name: lastStep, function: function{body: block{charge{name: "c3"}}}},
+	}}}
+	s.traps = []trap{{run: 3, after: 2 * tick, fault: outage{length: 3 * lease, writes: writesLost}}}
+	s.events = []timedEvent{{lease + time.Second, call{server: 1}}}
+	if found := playOrder(t, s, flaws{}); found != nil {
+		t.Fatal(found)
+	}
+}
