@@ -225,7 +225,11 @@ func (w *watch) step(v *view) (start func(), _ error) {
 	}
 	v.check.reading.Store(&r.reading)
 	if w.vouchedFor != r.epoch && (r.open || ws.cfg.memory == 0) {
-		ws.vouch(r.received.Add(-r.lostAgo))
+		at := r.received // The latest that the reply can have been made.
+		if w.standIn {
+			at = r.sent // With no pause, a slow reply would date the first epoch after its first claims.
+		}
+		ws.vouch(at.Add(-r.lostAgo))
 		w.vouchedFor = r.epoch
 		prepareRollback(ctx, ws.records.pipeliner, ws.records.prefix, w.marker, r.lostAgo)
 	}
