@@ -3,7 +3,6 @@ package idemhttp
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -56,7 +55,7 @@ func (x *exchange) ending(ctx context.Context) error {
 func (x *exchange) isRouters() bool {
 	switch rec := &x.recorder; rec.code {
 	case http.StatusNotFound, http.StatusMethodNotAllowed:
-		return rec.writer&(noRoute|userCode) == noRoute || x.echoNoRoute.Load()
+		return rec.writer&(noRoute|userCode) == noRoute && !x.ginFallback || x.echoNoRoute.Load()
 	case http.StatusTemporaryRedirect, http.StatusPermanentRedirect:
 		// It asks for the same request again, with other slashes in its path.
 		to, err := url.Parse(strings.TrimPrefix(rec.live.Get("Location"), x.r.Header.Get("X-Forwarded-Prefix")))
@@ -78,6 +77,8 @@ func (x *exchange) doubt() string {
 		return shortBody
 	case !bodyAllowed(rec.code), rec.code >= http.StatusMultipleChoices:
 		return ""
+	case rec.writer&recoverer != 0 && rec.hasCutJSON():
+		return hiddenPanic
 	}
 
 	var doubt string
@@ -88,7 +89,7 @@ func (x *exchange) doubt() string {
 	case rec.writer&(recovery|rendering) == recovery, rec.writer&(ginEngine|rendering) == ginEngine && rec.size == 0 && rec.code == http.StatusOK:
 		doubt = possiblePanic
 	}
-	if doubt == "" || rec.length != "" || json.Valid(rec.body.Bytes()) {
+	if doubt == "" || rec.length != "" || rec.hasWholeJSON() {
 		return ""
 	}
 	return doubt

@@ -38,7 +38,7 @@ type exchange struct {
 
 	// What the hooks of watchRecovery have seen.
 	panicked, echoEntered, echoNoRoute atomic.Bool
-	ginHooked, ginErrors               bool
+	ginHooked, ginErrors, ginFallback  bool
 }
 
 type exchangeKey struct{}

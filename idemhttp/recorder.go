@@ -4,6 +4,9 @@ import (
 	"bufio"
 	"bytes"
 	"cmp"
+	"compress/gzip"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -122,6 +125,24 @@ func (rec *recorder) isShort() bool {
 	}
 	n, _ := strconv.ParseInt(rec.length, 10, 64)
 	return rec.size < n
+}
+
+// hasWholeJSON reports whether the body is valid JSON, which may be compressed.
+func (rec *recorder) hasWholeJSON() bool {
+	body := rec.body.Bytes()
+	if plain, err := gzip.NewReader(bytes.NewReader(body)); err == nil {
+		if body, err = io.ReadAll(plain); err != nil {
+			return false
+		}
+	}
+	return json.Valid(body)
+}
+
+// hasCutJSON reports whether the body begins a JSON object or array, and ends inside it.
+func (rec *recorder) hasCutJSON() bool {
+	body := bytes.TrimSpace(rec.body.Bytes())
+	return len(body) > 0 && (body[0] == '{' || body[0] == '[') && !json.Valid(body) &&
+		errors.Is(json.NewDecoder(bytes.NewReader(body)).Decode(new(json.RawMessage)), io.ErrUnexpectedEOF)
 }
 
 func bodyAllowed(code int) bool {

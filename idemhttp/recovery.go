@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/url"
 	"reflect"
+	"runtime"
 	"strings"
 	"sync"
 	"weak"
@@ -12,7 +13,7 @@ import (
 
 // The recovery middleware of gin and of echo hides a panic from a guard outside it, unless it
 // can still write a 500. So a guard that wraps one of these routers adds a hook to it. That
-// takes reflection, since this package imports neither, but only of their public methods.
+// takes reflection, since this package imports neither.
 
 // hooked has a weak pointer to each router that has its hook.
 var hooked sync.Map
@@ -64,9 +65,27 @@ func hookGin(engine reflect.Value) {
 		route.Call(args)
 		x := exchangeOf(r.Context())
 		x.ginHooked, x.ginErrors = true, c.FieldByName("Errors").Len() > 0
+		x.ginFallback = x.recorder.writer&noRoute != 0 && hasFallback(engine.Elem())
 		return nil
 	})
 	handle.Call([]reflect.Value{reflect.ValueOf(ginHookMethod), reflect.ValueOf(ginHookPath), hook})
+}
+
+// hasFallback reports whether a request with no route may run code that is not gin's own.
+// That code has returned when gin writes its 404, so the stack does not show it.
+func hasFallback(engine reflect.Value) bool {
+	for _, name := range [...]string{"allNoRoute", "allNoMethod"} {
+		chain := engine.FieldByName(name)
+		if chain.Kind() != reflect.Slice {
+			return true
+		}
+		for _, handler := range chain.Seq2() {
+			if kindAt(handler.Pointer()+1)&(framework|wrapping) != framework {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // hookEcho adds a last middleware, which a panic passes on its way to the recovery. It also
@@ -88,8 +107,13 @@ func hookEcho(e reflect.Value) {
 			}()
 			// A handler that has taken effect may pass its request to a router, even this one.
 			first := !x.echoEntered.Swap(true) && reflect.ValueOf(x.next).Equal(e)
-			x.echoNoRoute.Store(first && kindAt(handler.Pointer()+1)&noRoute != 0)
+			x.echoNoRoute.Store(first && kindAt(handler.Pointer()+1)&noRoute != 0 && writerFrames()&userCode == 0 && hasDefaultErrors(e))
 			return handler.Call(c)
 		})}
 	})})
+}
+
+// hasDefaultErrors reports whether echo itself will write its 404.
+func hasDefaultErrors(e reflect.Value) bool {
+	return strings.Contains(runtime.FuncForPC(e.Elem().FieldByName("HTTPErrorHandler").Pointer()).Name(), ".(*Echo).DefaultHTTPErrorHandler")
 }

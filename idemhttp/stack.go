@@ -20,6 +20,7 @@ const (
 	panicking                    // a deferred function is running because of a panic
 	recovery                     // gin's or echo's, which hides a panic once the response has begun
 	rendering                    // a method of gin's or echo's that writes a whole response
+	recoverer                    // chi's, whose late 500 a writer such as its logger's swallows
 	ginEngine                    // which writes a 200 if nothing else has, even after a panic
 	framework                    // any function of gin's or echo's
 	wrapping                     // their adapter for a plain http.Handler
@@ -57,6 +58,8 @@ func kindOf(function, file string) frames {
 		return pathValue
 	case function == "net/http.NotFound", named("net/http.(*ServeMux).findHandler."), named("methodNotAllowedHandler.") && in("/go-chi/chi"):
 		return noRoute
+	case in("/go-chi/chi") && in("/middleware/recoverer.go"):
+		return recoverer
 	case strings.HasPrefix(function, "net/http."), strings.HasPrefix(function, "reflect."), strings.HasPrefix(function, ourPrefix), in("/go-chi/chi"):
 		return 0
 	case !in("/gin-gonic/gin") && !in("/labstack/echo"):

@@ -1,10 +1,12 @@
 package integration
 
 import (
+	"compress/gzip"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -13,6 +15,7 @@ import (
 
 	"github.com/gin-gonic/gin"
 	"github.com/go-chi/chi/v5"
+	chimiddleware "github.com/go-chi/chi/v5/middleware"
 	"github.com/labstack/echo/v4"
 
 	"github.com/idempotency/idempotency"
@@ -110,6 +113,60 @@ func TestA404AfterAHandlerHasRoutedAgainIsAnAnswer(t *testing.T) {
 		}
 		wantEqual(t, "runs behind "+name, runs.Swap(0), 1)
 	}
+}
+
+func TestA404AfterFallbackCodeIsAnAnswer(t *testing.T) {
+	var runs atomic.Int32
+	noRoute, wrapped, ginUse := gin.Default(), gin.Default(), gin.Default()
+	noRoute.NoRoute(func(*gin.Context) { runs.Add(1) })
+	wrapped.NoRoute(gin.WrapF(func(w http.ResponseWriter, _ *http.Request) { runs.Add(1); w.WriteHeader(404) }))
+	ginUse.Use(func(*gin.Context) { runs.Add(1) })
+	onError, echoUse := echo.New(), echo.New()
+	onError.HTTPErrorHandler = func(_ error, c echo.Context) { runs.Add(1); _ = c.NoContent(404) }
+	echoUse.Use(func(next echo.HandlerFunc) echo.HandlerFunc {
+		return func(c echo.Context) error { runs.Add(1); return next(c) }
+	})
+	for name, router := range map[string]http.Handler{
+		"gin's NoRoute": noRoute, "a plain handler as gin's NoRoute": wrapped, "gin's Use": ginUse, "echo's error handler": onError, "echo's Use": echoUse,
+	} {
+		s := serve(t, protocols[0], idemhttp.Middleware(newGuard(t, memstore.New()))(router))
+		for range 2 {
+			s.send("POST /orders", "k", "").want(t, 404, "")
+		}
+		wantEqual(t, "runs behind "+name, runs.Swap(0), 1)
+	}
+}
+
+func TestJSONThatAPanicCutShortIsNoAnswerBehindChisLogger(t *testing.T) {
+	var runs atomic.Int32
+	router := chi.NewRouter()
+	router.Use(chimiddleware.RequestLogger(&chimiddleware.DefaultLogFormatter{Logger: log.New(io.Discard, "", 0)}), chimiddleware.Recoverer)
+	router.Post("/orders", func(w http.ResponseWriter, _ *http.Request) {
+		runs.Add(1)
+		fmt.Fprint(w, `{"items":[{"id":1}`)
+		panic("bug")
+	})
+	s := serve(t, protocols[0], idemhttp.Middleware(newGuard(t, memstore.New()))(router))
+	s.send("POST /orders", "k", "")
+	s.send("POST /orders", "k", "").want(t, 500, "panicked")
+	wantEqual(t, "runs", runs.Load(), 1)
+}
+
+func TestCompressedJSONIsWholeAfterAnErrorOfGins(t *testing.T) {
+	var runs atomic.Int32
+	engine := gin.Default()
+	engine.POST("/orders", func(c *gin.Context) {
+		_ = c.Error(io.EOF)
+		c.Header("Content-Encoding", "gzip")
+		w := gzip.NewWriter(c.Writer)
+		fmt.Fprintf(w, `{"run":%d}`, runs.Add(1))
+		_ = w.Close()
+	})
+	s := serve(t, protocols[0], idemhttp.Middleware(newGuard(t, memstore.New()))(engine))
+	for range 2 {
+		s.send("POST /orders", "k", "").want(t, 200, "")
+	}
+	wantEqual(t, "runs", runs.Load(), 1)
 }
 
 func TestARoutersRedirectIsFollowed(t *testing.T) {
