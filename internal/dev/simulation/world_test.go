@@ -123,7 +123,9 @@ func (w *world) server(n int) *server {
 
 // playEvents calls check between each two events, and once all is quiet.
 func (w *world) playEvents(check func()) {
+	w.mu.Lock()
 	w.console = w.addGuard(w.db, w.methodPolicy(nil))
+	w.mu.Unlock()
 	w.logf("%v", w.first)
 	w.first.start(w)
 	time.Sleep(tick / 4)
