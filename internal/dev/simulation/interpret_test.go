@@ -286,10 +286,11 @@ func (s group) run(ctx context.Context, in place) *failure {
 		})
 	}
 	wait := func() { _ = g.Wait() } // whose error has come through ended
-	if s.kind == abandonOthers {
-		in.world.running.Go(wait)
-	} else {
+	switch {
+	case s.kind != abandonOthers:
 		defer wait()
+	case !in.world.resumed: // A resumed run may begin while the world waits; awaitOrder outlasts its branches.
+		in.world.running.Go(wait)
 	}
 	for range s.branches {
 		if failed := <-ended; failed != nil {
