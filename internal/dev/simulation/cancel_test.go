@@ -70,6 +70,7 @@ func playRace(t *testing.T, r race, f flaws) (found *violation) {
 }
 
 func TestGeneratedCancellations(t *testing.T) {
+	t.Parallel()
 	rapid.Check(t, func(r *rapid.T) {
 		if found := playRace(t, races.Draw(r, "race"), flaws{}); found != nil {
 			r.Fatal(found)

@@ -249,6 +249,7 @@ func playOrder(t *testing.T, s scenario, f flaws) (found *violation) {
 }
 
 func TestGeneratedOrders(t *testing.T) {
+	t.Parallel()
 	rapid.Check(t, func(r *rapid.T) {
 		if found := playOrder(t, orders.Draw(r, "order"), flaws{}); found != nil {
 			r.Fatal(found)

@@ -26,6 +26,7 @@ func check(t *testing.T, s scenario, f flaws) (found *violation) {
 }
 
 func TestGeneratedHandlers(t *testing.T) {
+	t.Parallel()
 	rapid.Check(t, func(r *rapid.T) {
 		if found := check(t, scenarios.Draw(r, "scenario"), flaws{}); found != nil {
 			r.Fatal(found)
