@@ -75,7 +75,11 @@ func startServer(cfg config, db *storage, p partners, out io.Writer, opts ...ide
 	idempotencyv1.RegisterKeyServiceServer(s.grpc, guard.KeyService())
 	reflection.Register(s.grpc)
 
-	s.addr, err = s.listen("-serve", cmp.Or(cfg.grpcAddr, "127.0.0.1:0"), s.grpc.Serve)
+	// Check finds a misspelt policy, and tells KeyService which methods are served.
+	_, err = guard.Check(s.grpc.GetServiceInfo())
+	if err == nil {
+		s.addr, err = s.listen("-serve", cmp.Or(cfg.grpcAddr, "127.0.0.1:0"), s.grpc.Serve)
+	}
 	if err == nil {
 		fmt.Fprintln(out, "Serving gRPC on", s.addr)
 		err = s.startHTTP(cfg, metrics, out)

@@ -47,7 +47,8 @@ func (rs *records) index(ctx context.Context, w *write) error {
 // unindex removes a key that has been found to have its answer. Any other may be claimed
 // again at once, and is left for a scan to remove.
 func (rs *records) unindex(ctx context.Context, w *write) {
-	if key := rs.prefix + indexSuffix; w.next.Indexed && w.found.State == store.Done {
+	if w.next.Indexed && w.found.State == store.Done {
+		key := rs.prefix + indexSuffix
 		_ = rs.pipeliner.run(ctx, key, redis.NewIntCmd(ctx, "zrem", key, w.key), 0) // or else a scan does
 	}
 }

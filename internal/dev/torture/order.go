@@ -142,10 +142,11 @@ func (r orderRun) take(ctx context.Context, e orderEffect, opts ...idempotency.O
 
 func (r orderRun) undoneBy(e orderEffect) idempotency.Option {
 	return idempotency.WithUndo(func(ctx context.Context, _ bool) error {
-		if err := r.perform(ctx, e); r.broken != breakIgnoredUndo {
-			return err
+		err := r.perform(ctx, e)
+		if r.broken == breakIgnoredUndo {
+			return nil
 		}
-		return nil
+		return err
 	}, r.recovery(e)...)
 }
 
