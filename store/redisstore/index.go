@@ -16,12 +16,14 @@ import (
 
 // The index is a sorted set of the keys of the claims that are written with
 // [store.Record.Indexed]. A key joins it before its claim is written, so no claim is ever
-// missing, and leaves after its claim has gone. Each renewal adds it again. Its score is the
-// Unix time of the last addition, in milliseconds.
+// missing, and leaves after its claim has gone. Each renewal adds it again, and so does a
+// put-back. Its score is the Unix time of the last addition, in milliseconds.
 const indexSuffix = "index:claims"
 
 // staleAfter is how long after its addition a key that has no claim may still be about to get one.
 const staleAfter = 10 * time.Minute
+
+const reindexPage = 500
 
 // dropStale removes a member unless it has been added again since it was read.
 const dropStale = `if redis.call('ZSCORE', KEYS[1], ARGV[1]) == ARGV[2] then redis.call('ZREM', KEYS[1], ARGV[1]) end return 0`
@@ -42,6 +44,22 @@ func (rs *records) index(ctx context.Context, w *write) error {
 		return nil
 	}
 	return unwrittenIf(true, err)
+}
+
+// reindex adds the log's claims to the index again, whichever masters hold them and it. It
+// goes on until it has succeeded, or ctx ends.
+func (rs *records) reindex(ctx context.Context, log *writeLog) {
+	key := rs.prefix + indexSuffix
+	claims := slices.DeleteFunc(log.liveClaims(), func(e entry) bool { return !e.indexed })
+	for some := range slices.Chunk(claims, reindexPage) {
+		persist(ctx, func(ctx context.Context) error {
+			args := []any{"zadd", key}
+			for _, e := range some {
+				args = append(args, time.Now().UnixMilli(), rs.key(e.id))
+			}
+			return rs.pipeliner.run(ctx, key, redis.NewIntCmd(ctx, args...), 0)
+		})
+	}
 }
 
 // unindex removes a key that has been found to have its answer. Any other may be claimed

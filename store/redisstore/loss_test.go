@@ -229,6 +229,21 @@ func TestFalseAlarmChangesNothing(t *testing.T) {
 	}
 }
 
+func TestALostIndexIsPutBack(t *testing.T) {
+	lossTest(t)
+	r := servertest.Redis(t)
+	s := open(t, connect(t, r.Addr))
+	id, unknown := random(), newClaim()
+	unknown.Lease, unknown.Indexed = -time.Second, true
+	expectWrite(t, s, id, none, unknown)
+	expectWrite(t, s, random(), none, newClaim())
+	flush(t, r)
+	waitUntil(t, "the index has that claim alone", func() bool {
+		page, err := s.Scan(t.Context(), store.Query{HeldOnly: true, Indexed: true, Limit: 10})
+		return err == nil && len(page.Entries) == 1 && page.Entries[0].ID == id
+	})
+}
+
 func TestLostScriptsAndAFirstReplicaAreNoLoss(t *testing.T) {
 	r := servertest.Redis(t)
 	s := open(t, connect(t, r.Addr))

@@ -68,6 +68,7 @@ func newPutBack(w *watch, check *epochCheck, intact time.Duration, isLoss bool, 
 		w.hurry()
 		r.restoreAll(ctx, kept)
 		pb.ended.Store(int64(ws.log.now()))
+		ws.records.reindex(ctx, ws.log)
 	}
 }
 
@@ -83,26 +84,35 @@ type restorer struct {
 
 type tally struct{ answers, identities, claims int }
 
-// restoreAll tries each page until it is back, or ctx ends.
-func (r *restorer) restoreAll(ctx context.Context, pages []page) {
-	for len(pages) > 0 && ctx.Err() == nil {
+// persist repeats try until it succeeds, or ctx ends.
+func persist(ctx context.Context, try func(context.Context) error) {
+	for ctx.Err() == nil {
 		// wait.For turns a hook's panic into an error.
 		_, err := wait.For(context.Background(), func() (struct{}, error) {
 			ctx, cancel := context.WithTimeout(ctx, pageTimeout)
 			defer cancel()
+			return struct{}{}, try(ctx)
+		})
+		if err == nil {
+			return
+		}
+		_ = wait.Sleep(ctx, heartbeatInterval/2)
+	}
+}
+
+// restoreAll tries each page until it is back, or ctx ends.
+func (r *restorer) restoreAll(ctx context.Context, pages []page) {
+	for i := range pages {
+		persist(ctx, func(ctx context.Context) error {
 			var entries []entry
-			for e := range pages[0].entries() {
+			for e := range pages[i].entries() {
 				if r.records.pipeliner.sameMaster(ctx, r.records.key(e.id), r.check.marker) {
 					entries = append(entries, e)
 				}
 			}
-			return struct{}{}, r.restore(ctx, entries...)
+			return r.restore(ctx, entries...)
 		})
-		if err != nil {
-			_ = wait.Sleep(ctx, heartbeatInterval/2)
-			continue
-		}
-		pages[0], pages = page{}, pages[1:]
+		pages[i] = page{}
 	}
 }
 

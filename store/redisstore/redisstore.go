@@ -84,9 +84,14 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 	var w write
 	w.key, w.old, w.next, w.value = s.records.key(id), old, next, encode(next)
 	ctx = batch.ForPut(ctx, old, next)
+	epoch := s.indexEpoch(ctx, next)
 	err := s.records.index(ctx, &w)
 	if err == nil {
 		err = s.put(ctx, id, &w)
+	}
+	if err == nil && w.written && s.indexEpoch(ctx, next) != epoch {
+		// The loss may have come between the two writes, and the put-back may have missed the second.
+		_ = s.records.index(ctx, &w) // or else the claim's next write does
 	}
 	if err == nil && s.replicas != nil && w.written {
 		err = s.replicate(ctx, &w)
@@ -101,6 +106,14 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 	found := w.found
 	found.Notices = notices
 	return found, nil
+}
+
+// indexEpoch returns the epoch of the index's master, if rec belongs in the index.
+func (s *Store) indexEpoch(ctx context.Context, rec store.Record) string {
+	if !rec.Indexed || s.watcher == nil {
+		return ""
+	}
+	return s.watcher.viewOf(ctx, s.records.prefix+indexSuffix).last.epoch
 }
 
 func (s *Store) replicate(ctx context.Context, w *write) error {

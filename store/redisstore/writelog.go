@@ -36,6 +36,7 @@ type entry struct {
 	value   []byte        // as in Redis, where it does not depend on the time
 	// standalone marks a write that followed no claim of its own: see [contest].
 	standalone bool
+	indexed    bool // a claim that belongs in the index
 }
 
 // identity is the value of an answer whose data is lost.
@@ -89,7 +90,7 @@ func (l *writeLog) add(id store.ID, w *write, sent time.Duration) entry {
 	if w.purpose() == purpose.Renew && w.next.Lease > 0 && !follows {
 		return entry{} // A release or an answer has overtaken this renewal.
 	}
-	e.standalone = w.next.Lease <= 0 && !follows
+	e.standalone, e.indexed = w.next.Lease <= 0 && !follows, w.next.Indexed
 	l.removeClaim(id)
 	if l.recentBytes > l.claimLimit {
 		l.recent, l.older, l.recentBytes = map[store.ID]entry{}, l.recent, 0
