@@ -48,7 +48,7 @@ func TestObservedCallsHaveSeriesOfTheirOwn(t *testing.T) {
 		calls(`code="InvalidArgument"`, "key_reused"):                    1,
 		`idempotency_observed_duplicates_total{method="` + charge + `"}`: 3,
 	})
-	observeSome(t, downStore{}).expectOnly(t, "idempotency_", samples{
+	observeSome(t, downStore{memstore.New()}).expectOnly(t, "idempotency_", samples{
 		calls(`code="OK"`, "executed"):                            3,
 		calls(`cause="error",code="Unknown"`, "left_unknown"):     2,
 		calls(`cause="error",code="Unavailable"`, "left_unknown"): 2,

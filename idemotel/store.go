@@ -63,6 +63,9 @@ type timedStore struct {
 }
 
 func (s *timedStore) Get(ctx context.Context, id store.ID) (store.Record, error) {
+	if id == store.LeaveID { // It only says that the guard has closed.
+		return s.next.Get(ctx, id)
+	}
 	start := time.Now()
 	rec, err := s.next.Get(ctx, id)
 	s.measure(ctx, opGet, start, err)
