@@ -29,9 +29,10 @@ type partners interface {
 	ship(ctx context.Context, ref, item string) error
 
 	// charge takes the money each time it is called, or returns errDeclined.
-	charge(ctx context.Context, ref string, cents int64) (chargeID string, _ error)
-	// findCharge returns errNoSuchCharge if no money was taken.
-	findCharge(ctx context.Context, ref string) (chargeID string, _ error)
+	charge(ctx context.Context, ref string, attempt, cents int64) (chargeID string, _ error)
+	// findOrVoid returns errNoSuchCharge if no money was taken. The bank then refuses that
+	// attempt, which may still be on its way.
+	findOrVoid(ctx context.Context, ref string, attempt int64) (chargeID string, _ error)
 	// email can be neither repeated nor looked up.
 	email(ctx context.Context, orderID string) error
 }
@@ -58,7 +59,7 @@ func (s *service) Checkout(ctx context.Context, req *pb.CheckoutRequest) (*pb.Ch
 	}
 
 	chargeID, err := idempotency.Step(ctx, "charge", func(ctx context.Context) (string, error) {
-		id, err := s.partners.charge(ctx, reference(ctx), req.GetAmountCents())
+		id, err := s.partners.charge(ctx, reference(ctx), attempt(ctx), req.GetAmountCents())
 		return id, classify(ctx, err)
 	}, idempotency.WithReconcile(s.askBank), idempotency.WithUndo(s.refund, idempotency.WithRerun()))
 	if err != nil {
@@ -98,7 +99,7 @@ func (s *service) refund(ctx context.Context, chargeID string) error {
 
 // askBank settles a charge step that may or may not have taken the money.
 func (s *service) askBank(ctx context.Context, _ *pb.CheckoutRequest) (idempotency.Verdict, error) {
-	chargeID, err := s.partners.findCharge(ctx, reference(ctx))
+	chargeID, err := s.partners.findOrVoid(ctx, reference(ctx), attempt(ctx))
 	switch {
 	case errors.Is(err, errNoSuchCharge):
 		return idempotency.NothingHappened(), nil
@@ -128,6 +129,12 @@ func (s *service) sendEmail(ctx context.Context, orderID string) error {
 func reference(ctx context.Context) string {
 	step, _ := idempotency.FromContext(ctx)
 	return step.ID
+}
+
+// attempt tells a step's attempts apart. A reconciler gets that of the one in doubt.
+func attempt(ctx context.Context) int64 {
+	step, _ := idempotency.FromContext(ctx)
+	return step.Started.UnixMilli()
 }
 
 // classify makes a partner's refusal a definite error. Any other leaves the step unknown.

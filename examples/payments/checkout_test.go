@@ -63,19 +63,19 @@ func (s *shop) release(ctx context.Context, ref string) error {
 	return s.sandbox.release(ctx, ref)
 }
 
-func (s *shop) charge(ctx context.Context, ref string, cents int64) (string, error) {
-	id, err := s.sandbox.charge(ctx, ref, cents)
+func (s *shop) charge(ctx context.Context, ref string, attempt, cents int64) (string, error) {
+	id, err := s.sandbox.charge(ctx, ref, attempt, cents)
 	if s.loseChargeReply.Load() {
 		return "", errLost
 	}
 	return id, err
 }
 
-func (s *shop) findCharge(ctx context.Context, ref string) (string, error) {
+func (s *shop) findOrVoid(ctx context.Context, ref string, attempt int64) (string, error) {
 	if s.bankDown.Load() {
 		return "", errLost
 	}
-	return s.sandbox.findCharge(ctx, ref)
+	return s.sandbox.findOrVoid(ctx, ref, attempt)
 }
 
 // wantOrder fails unless each effect of resp has happened once, apart from its email.

@@ -102,10 +102,10 @@ func (w watched) reserve(ctx context.Context, ref, item string) error {
 	return w.partners.reserve(ctx, ref, item)
 }
 
-func (w watched) charge(ctx context.Context, ref string, cents int64) (string, error) {
+func (w watched) charge(ctx context.Context, ref string, attempt, cents int64) (string, error) {
 	w.at(beforeCharge)
 	defer w.at(afterCharge)
-	return w.partners.charge(ctx, ref, cents)
+	return w.partners.charge(ctx, ref, attempt, cents)
 }
 
 func (w watched) ship(ctx context.Context, ref, item string) error {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -25,10 +26,16 @@ type sandbox struct {
 type account struct {
 	holds, refunds, parcels []string // by ref
 	charges                 []bankCharge
+	voided                  []bankAttempt
 	emails                  []string // by order
 }
 
 type bankCharge struct{ ref, id string }
+
+type bankAttempt struct {
+	ref     string
+	attempt int64
+}
 
 // with calls use with the account of ctx's caller.
 func (s *sandbox) with(ctx context.Context, use func(*account)) error {
@@ -62,16 +69,25 @@ func (s *sandbox) release(ctx context.Context, ref string) error {
 	return s.with(ctx, func(a *account) { a.holds = slices.DeleteFunc(a.holds, func(held string) bool { return held == ref }) })
 }
 
-func (s *sandbox) charge(ctx context.Context, ref string, cents int64) (string, error) {
+func (s *sandbox) charge(ctx context.Context, ref string, attempt, cents int64) (id string, err error) {
 	if cents > cardLimitCents {
 		return "", errDeclined
 	}
-	id := newID("charge_")
-	return id, s.with(ctx, func(a *account) { a.charges = append(a.charges, bankCharge{ref, id}) })
+	err = s.with(ctx, func(a *account) {
+		if !slices.Contains(a.voided, bankAttempt{ref, attempt}) {
+			id = newID("charge_")
+			a.charges = append(a.charges, bankCharge{ref, id})
+		}
+	})
+	if err == nil && id == "" {
+		err = errors.New("the attempt has been voided")
+	}
+	return id, err
 }
 
-func (s *sandbox) findCharge(ctx context.Context, ref string) (id string, err error) {
+func (s *sandbox) findOrVoid(ctx context.Context, ref string, attempt int64) (id string, err error) {
 	err = s.with(ctx, func(a *account) {
+		addOnce(&a.voided, bankAttempt{ref, attempt})
 		if i := slices.IndexFunc(a.charges, func(c bankCharge) bool { return c.ref == ref }); i >= 0 {
 			id = a.charges[i].id
 		}
