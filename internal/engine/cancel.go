@@ -88,6 +88,10 @@ func (c *call) endQuery(q *Query) (Entry, error) {
 	l, since := c.lease, c.seen.freeSince(q.FirstSent)
 	entry, err := c.describeFree()
 	forgotten := entry.State == StateAbsent && !q.FirstSent.IsZero() && mayBeForgotten(since, l.vouchedSince, q.Policy.TTL)
+	if entry.State == StateAbsent && !forgotten && err == nil {
+		since, err = c.observedRun()
+		forgotten = !since.IsZero()
+	}
 	if forgotten {
 		entry.State, entry.Cause, entry.Started = StateUnknown, CauseForgotten, since
 	}

@@ -73,6 +73,17 @@ func splitCell(data []byte, tag [6]byte) (found note, others []byte) {
 	return found, others
 }
 
+// observedRun returns when an observed handler of the key ended, if a note says that one may have
+// had an effect. Otherwise it returns the zero time.
+func (c *call) observedRun() (time.Time, error) {
+	cell, err := c.store.get(c.ctx, cellID(cellOf(c.id)))
+	n, _ := splitCell(cell.Data, [6]byte(c.id[2:]))
+	if n.ending == NotRun || n.ending == DidNothing {
+		return time.Time{}, err
+	}
+	return time.Unix(0, n.ended), nil
+}
+
 // putNote returns the key's earlier note, or the zero note, and writes next in its place if
 // replaces says so. It gives up when ctx ends.
 func (e *Engine) putNote(ctx context.Context, st storeClient, cell uint16, next note, ttl time.Duration, replaces func(note) bool) (note, error) {

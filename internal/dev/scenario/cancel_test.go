@@ -248,6 +248,18 @@ func TestKeyThatMayBeForgottenIsUnknown(t *testing.T) {
 	})
 }
 
+func TestKeyThatRanWhileObservedIsNotCancelled(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		observer := r.Replica(idempotency.WithObserveOnly())
+		observer.Charge("k")
+		rig.WantEqual(t, "Close", observer.Guard.Close(t.Context()), nil)
+		k := withKeyService(r)
+		k.want("k", "", "UNKNOWN")
+		k.want("other", "", "CANCELLED")
+		r.WantRuns(1)
+	})
+}
+
 func TestKeyServiceThroughARedisLoss(t *testing.T) {
 	r := rig.OnRedis(t)
 	k, start := withKeyService(r.Service, rig.SlowStore), time.Now()
