@@ -192,7 +192,7 @@ func TestGoldenRedisLayout(t *testing.T) {
 	g := golden[struct{ Key, Held, Released, Done string }]("redis.json")
 	const key, versionEnd, headerEnd = "response", 25, 34
 	r := rig.OnRedis(t)
-	a := r.Replica(rig.SlowStore, idempotency.WithLease(time.Hour))
+	a := r.Replica(rig.SlowStore, idempotency.WithLease(time.Hour), idempotency.WithUnknownTTL(24*time.Hour))
 	value := func() []byte { return []byte(rig.Must(r.Do("GET", g.Key).Text())) }
 	// A version is random, and a claim's data is pinned above.
 	wantHeader := func(what, text string) {

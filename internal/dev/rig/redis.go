@@ -62,7 +62,7 @@ type TripCounter struct{ atomic.Int64 }
 func (c *TripCounter) count(cmds ...redis.Cmder) {
 	isRecord := func(arg any) bool {
 		key, _ := arg.(string)
-		return strings.HasPrefix(key, "idem:") && !strings.HasPrefix(key, "idem:epoch")
+		return strings.HasPrefix(key, "idem:") && !strings.HasPrefix(key, "idem:marker") && !strings.HasPrefix(key, "idem:epoch")
 	}
 	if slices.ContainsFunc(cmds, func(cmd redis.Cmder) bool { return slices.ContainsFunc(cmd.Args(), isRecord) }) {
 		c.Add(1)
