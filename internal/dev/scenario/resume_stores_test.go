@@ -93,6 +93,7 @@ func TestAbandonedOrdersEndOnEveryStore(t *testing.T) {
 		"PostgreSQL": func(t *testing.T) { abandonOrders(t, openPostgres(t), nothing) },
 		"Redis, which is never scanned and keeps no index": func(t *testing.T) {
 			st, rdb := plain(t)
+			rig.Must(rdb.ConfigResetStat(t.Context()).Result()) // New has looked for an earlier release's records.
 			abandonOrders(t, st, nothing)
 			rig.WantNoText(t, rdb.Info(t.Context(), "commandstats").Val(), "cmdstat_scan")
 			rig.WantEqual(t, "the index", rdb.ZCard(t.Context(), "idem:index:claims").Val(), 0)

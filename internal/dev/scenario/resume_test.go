@@ -262,10 +262,10 @@ func TestUndo(t *testing.T) {
 	})
 	rig.SimulateCase(t, "is resumed until it succeeds, and the call never goes forward", func(t *testing.T, r *rig.Service) {
 		o, a := &order{shipping: rig.ErrDeclined, refundFailures: []error{limited, rig.ErrNotTried}}, r.Replica(resuming(r)...)
-		r.Script(o.checkout, o.checkout, o.checkout)
+		couldShip := func(ctx context.Context, resp *testpb.Response) error { o.shipping = nil; return o.checkout(ctx, resp) }
+		r.Script(o.checkout, couldShip, couldShip)
 		rig.WantText(t, a.Charge("k").WantCode(codes.Unavailable).Err, "not yet undone", "slow down")
 		rig.WantEqual(t, "the recorded error", a.Inspect("k", idempotency.StateUnknown).Undoing.Code(), codes.FailedPrecondition)
-		o.shipping = nil
 		time.Sleep(time.Minute)
 		o.Want(t, wholly...)
 		rig.WantEqual(t, "the answer", fmt.Sprint(a.Charge("k").WantReplayed(true).Err), rig.ErrDeclined.Error())
