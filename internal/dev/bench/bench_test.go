@@ -32,8 +32,8 @@ func TestBothSidesRun(t *testing.T) {
 		t.Fatal(err)
 	}
 	rows := regexp.MustCompile(`/s \| [0-9.]+ \| [0-9.]+ \|`).FindAllString(out.String(), -1)
-	if len(rows) != 13 {
-		t.Errorf("got %d rows with both figures, want 13:\n%s", len(rows), &out)
+	if len(rows) != 12 {
+		t.Errorf("got %d rows with both figures, want 12:\n%s", len(rows), &out)
 	}
 }
 

@@ -18,19 +18,18 @@ type workflow struct {
 	delay          time.Duration
 }
 
-// steps has as its baseline the library's own first call through the interceptor,
+// steps has as its baseline a call of Do that takes no step,
 // unless a row says otherwise. A call counts as one operation, and each step as one more.
 func (b *bench) steps() {
 	compare := func(name string, w workflow) {
 		b.row(fmt.Sprintf("%s, %d calling", name, w.callers), "ops/s", func(s side) float64 {
 			if s == baseline {
-				return b.round(b.onRedis(library), load{callers: w.callers}).rate()
+				return b.workflowRound(workflow{callers: w.callers}).rate()
 			}
 			return b.workflowRound(w).rate() * float64(1+w.steps)
 		})
 	}
 	for _, n := range []int{1, usualCallers} {
-		compare("Do", workflow{callers: n})
 		compare("10 steps", workflow{callers: n, steps: 10})
 		compare("10 steps with new names", workflow{callers: n, steps: 10, ownNames: true})
 	}
