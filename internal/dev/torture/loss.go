@@ -195,7 +195,7 @@ func (r *lossRound) examine(ctx context.Context, addrs []string, calls []*lossCa
 	}
 	for i, c := range retries {
 		switch {
-		case receipts[i] == "" && c.Op.mustFinish():
+		case receipts[i] == "" && c.mustFinish():
 			r.notRun++
 		case receipts[i] == "" && r.serversDie:
 			r.unknown++

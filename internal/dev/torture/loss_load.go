@@ -36,6 +36,9 @@ func (id opID) isSlow() bool { return id%50 == 49 || id.hasSlowStep() }
 
 // lossCall is one key of a loss round. Its exported fields go to another process.
 type lossCall struct {
+	// Expired says that the key is dated a TTL ago. If it is lost, its steps count as expired.
+	Expired bool
+
 	Op  opID
 	Key string
 
@@ -43,6 +46,9 @@ type lossCall struct {
 	mustRun bool   // it began after the last loss
 	receipt string // the first that a server gave
 }
+
+// mustFinish reports a call that retries alone must bring to its answer.
+func (c *lossCall) mustFinish() bool { return c.Op.hasSteps() && !hasNoReconciler(c.Op) && !c.Expired }
 
 // lossClient reaches every server through the library's retrying interceptor.
 type lossClient struct {
@@ -190,6 +196,7 @@ func (l *lossLoad) first() {
 		}
 	case kind >= 3 && !c.mustRun:
 		// The first attempt of a client whose clock is a day ahead, or behind.
+		c.Expired = kind == 3
 		key := l.skewedKey(time.Duration(2*kind-7) * 24 * time.Hour)
 		ctx := metadata.AppendToOutgoingContext(l.ctx, idempotency.KeyHeader, key)
 		_ = noting(ctx, c.Op.lossMethod(), &testpb.Request{Amount: int64(c.Op)}, &testpb.Response{}, nil)

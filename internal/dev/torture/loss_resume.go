@@ -75,7 +75,7 @@ func resume() error {
 				if idempotency.Reason(err) != idempotency.ReasonOutcomeUnknown {
 					return err
 				}
-				if !c.Op.mustFinish() || time.Now().After(end) {
+				if !c.mustFinish() || time.Now().After(end) {
 					return nil
 				}
 			}

@@ -24,9 +24,6 @@ func (id opID) lossMethod() string {
 	return string(byDefault)
 }
 
-// mustFinish reports a call that retries alone must bring to its answer.
-func (id opID) mustFinish() bool { return id.hasSteps() && !hasNoReconciler(id) }
-
 // steppedPolicy has a short lease, since a step is run again only after two.
 var steppedPolicy = idempotency.ForMethod(string(bySteps), idempotency.WithRerun(), idempotency.WithLease(2*phase))
 
