@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/idempotency/idempotency/internal/core"
+	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
@@ -53,16 +54,46 @@ func (x *exchange) ending(ctx context.Context) error {
 
 // isRouters reports whether the response is certainly a router's own, so that no handler has run.
 func (x *exchange) isRouters() bool {
-	switch rec := &x.recorder; rec.code {
+	rec := &x.recorder
+	fromRouter := rec.writer&noRoute != 0 && !rec.writer.followsUserCode()
+	switch rec.code {
 	case http.StatusNotFound, http.StatusMethodNotAllowed:
-		return rec.writer&(noRoute|userCode) == noRoute && !x.ginFallback || x.echoNoRoute.Load()
+		return fromRouter || x.echoNoRoute.Load()
 	case http.StatusTemporaryRedirect, http.StatusPermanentRedirect:
 		// It asks for the same request again, with other slashes in its path.
-		to, err := url.Parse(strings.TrimPrefix(rec.live.Get("Location"), x.r.Header.Get("X-Forwarded-Prefix")))
-		return err == nil && to.Host == "" && to.RawQuery == x.r.URL.RawQuery && to.Path != x.path && path.Clean(to.Path) == path.Clean(x.path)
+		to, err := x.parseTarget(rec.live.Get("Location"))
+		return fromRouter && err == nil && to.Host == "" && to.RawQuery == x.r.URL.RawQuery && to.Path != x.path && path.Clean(to.Path) == path.Clean(x.path)
 	default:
 		return false
 	}
+}
+
+// parseTarget drops the prefix that a proxy has taken off the path, which gin puts back in a redirect.
+func (x *exchange) parseTarget(target string) (*url.URL, error) {
+	return url.Parse(strings.TrimPrefix(target, x.r.Header.Get("X-Forwarded-Prefix")))
+}
+
+var errRedirectLoop = wire.Status(engine.KeyReused, "this key's answer is a redirect to this very URL, written by or behind code "+
+	"that may have taken effect; for a router's redirect to be followed, put the middleware directly around the router or on the route").Err()
+
+// redirectsToItself reports whether a is a redirect that asks for this request again. That
+// happens because a path has one fingerprint whatever its slashes, and a replay would loop.
+func (x *exchange) redirectsToItself(code int, a *core.Answer) bool {
+	location := a.Header["Location"]
+	if code != http.StatusTemporaryRedirect && code != http.StatusPermanentRedirect || len(location) == 0 {
+		return false
+	}
+	to, err := x.parseTarget(location[0])
+	if err != nil {
+		return false
+	}
+	here := x.r.URL
+	if whole, err := url.ParseRequestURI(x.r.RequestURI); err == nil { // as it was before any http.StripPrefix
+		here = whole
+	}
+	sameHost := to.Host == "" || hostName(to.Host) == hostName(x.r.Host)
+	to = here.ResolveReference(to)
+	return sameHost && to.Path == here.Path && normalQuery(to.RawQuery) == normalQuery(here.RawQuery)
 }
 
 // doubt says why the response may not be all that the handler meant to send, or returns "".

@@ -38,7 +38,7 @@ type exchange struct {
 
 	// What the hooks of watchRecovery have seen.
 	panicked, echoEntered, echoNoRoute atomic.Bool
-	ginHooked, ginErrors, ginFallback  bool
+	ginHooked, ginErrors               bool
 }
 
 type exchangeKey struct{}
@@ -51,7 +51,9 @@ func exchangeOf(ctx context.Context) *exchange {
 func (x *exchange) serve(r *http.Request) {
 	// The outer guard has taken the key, so this one's policy would go unheeded.
 	if outer := exchangeOf(r.Context()); outer != nil && outer.ran && outer.r.RequestURI == r.RequestURI {
-		outer.notExecuted.Store(true)
+		if !writerFrames().followsUserCode() {
+			outer.notExecuted.Store(true)
+		}
 		x.refuse(x.w, r, errTwoGuards, false)
 		return
 	}
@@ -207,7 +209,11 @@ func (x *exchange) Decode(a *core.Answer) error {
 	if a.Stream {
 		return core.ErrStream
 	}
-	if _, ok := codeOf(a.Type); ok || a.Status != nil {
+	code, isResponse := codeOf(a.Type)
+	if x.redirectsToItself(code, a) {
+		return errRedirectLoop
+	}
+	if isResponse || a.Status != nil {
 		return nil
 	}
 	if a.Type != core.JSONType {

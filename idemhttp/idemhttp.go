@@ -108,9 +108,13 @@ func WithErrorHandler(fn func(http.ResponseWriter, *http.Request, Refusal)) Opti
 
 // NotExecuted says that nothing happened in the handler of r. The caller gets
 // whatever the handler writes, nothing is stored, and a retry runs the handler.
-// If r has no key, it does nothing.
+// If r has no key, it does nothing. That includes a new request that a handler
+// has made with its own context, such as one part of a batch.
 func NotExecuted(r *http.Request) {
-	if x := exchangeOf(r.Context()); x != nil {
+	x := exchangeOf(r.Context())
+	// A server sets both of these fields, and http.NewRequest sets neither.
+	isNew := func(r *http.Request) bool { return r.RequestURI == "" && r.RemoteAddr == "" }
+	if x != nil && (!isNew(r) || isNew(x.r)) {
 		x.notExecuted.Store(true)
 	}
 }

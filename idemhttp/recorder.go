@@ -94,6 +94,7 @@ func (rec *recorder) Header() http.Header { return rec.live }
 
 func (rec *recorder) WriteHeader(code int) {
 	switch {
+	case code < 0 && rec.lazy: // gin's Redirect passes -1, which its own writer ignores.
 	case code < 100 || code > 999:
 		panic(fmt.Sprintf("idempotency: %d is not an HTTP status", code)) // as net/http would, but before it is stored
 	case rec.started: // chi's timeout sends its 504 even after a whole response.

@@ -65,7 +65,9 @@ func hookGin(engine reflect.Value) {
 		route.Call(args)
 		x := exchangeOf(r.Context())
 		x.ginHooked, x.ginErrors = true, c.FieldByName("Errors").Len() > 0
-		x.ginFallback = x.recorder.writer&noRoute != 0 && hasFallback(engine.Elem())
+		if x.recorder.writer&ginNoRoute != 0 && !hasFallback(engine.Elem()) {
+			x.recorder.writer |= noRoute
+		}
 		return nil
 	})
 	handle.Call([]reflect.Value{reflect.ValueOf(ginHookMethod), reflect.ValueOf(ginHookPath), hook})
@@ -107,7 +109,7 @@ func hookEcho(e reflect.Value) {
 			}()
 			// A handler that has taken effect may pass its request to a router, even this one.
 			first := !x.echoEntered.Swap(true) && reflect.ValueOf(x.next).Equal(e)
-			x.echoNoRoute.Store(first && kindAt(handler.Pointer()+1)&noRoute != 0 && writerFrames()&userCode == 0 && hasDefaultErrors(e))
+			x.echoNoRoute.Store(first && kindAt(handler.Pointer()+1)&noRoute != 0 && !writerFrames().followsUserCode() && hasDefaultErrors(e))
 			return handler.Call(c)
 		})}
 	})})

@@ -15,19 +15,25 @@ import (
 type frames uint16
 
 const (
-	userCode  frames = 1 << iota // any function outside net/http and the routers
-	noRoute                      // a router's own 404 or 405
-	panicking                    // a deferred function is running because of a panic
-	recovery                     // gin's or echo's, which hides a panic once the response has begun
-	rendering                    // a method of gin's or echo's that writes a whole response
-	recoverer                    // chi's, whose late 500 a writer such as its logger's swallows
-	ginEngine                    // which writes a 200 if nothing else has, even after a panic
-	framework                    // any function of gin's or echo's
-	wrapping                     // their adapter for a plain http.Handler
-	pathValue                    // the inside of Request.PathValue
-	echoHook                     // which sees any panic on its way to a recovery further out
-	guardRun                     // where the guard calls the handler
+	userCode   frames = 1 << iota // any function outside net/http and the routers
+	noRoute                       // a router's own 404, 405 or redirect
+	ginNoRoute                    // gin's 404 or 405, which follows any handlers that the engine has for it
+	ginChain                      // gin's loop over a route's handlers, some of which may have returned
+	ginHook                       // the guard's own route, whose loop has no other handler
+	panicking                     // a deferred function is running because of a panic
+	recovery                      // gin's or echo's, which hides a panic once the response has begun
+	rendering                     // a method of gin's or echo's that writes a whole response
+	recoverer                     // chi's, whose late 500 a writer such as its logger's swallows
+	ginEngine                     // which writes a 200 if nothing else has, even after a panic
+	framework                     // any function of gin's or echo's
+	wrapping                      // their adapter for a plain http.Handler
+	pathValue                     // the inside of Request.PathValue
+	echoHook                      // which sees any panic on its way to a recovery further out
+	guardRun                      // where the guard calls the handler
 )
+
+// followsUserCode reports whether code of the user's may have run by the time of these frames.
+func (f frames) followsUserCode() bool { return f&(userCode|ginChain) != 0 }
 
 var (
 	ourPrefix  = reflect.TypeFor[frames]().PkgPath() + "."
@@ -52,11 +58,14 @@ func kindOf(function, file string) frames {
 		return guardRun
 	case strings.HasPrefix(function, ourPrefix+"hookEcho."):
 		return echoHook
+	case strings.HasPrefix(function, ourPrefix+"hookGin."):
+		return ginHook
 	case function == "runtime.gopanic":
 		return panicking | userCode
 	case function == "net/http.(*Request).patIndex":
 		return pathValue
-	case function == "net/http.NotFound", named("net/http.(*ServeMux).findHandler."), named("methodNotAllowedHandler.") && in("/go-chi/chi"):
+	case function == "net/http.NotFound", function == "net/http.(*redirectHandler).ServeHTTP",
+		named("net/http.(*ServeMux).findHandler."), named("methodNotAllowedHandler.") && in("/go-chi/chi"):
 		return noRoute
 	case in("/go-chi/chi") && in("/middleware/recoverer.go"):
 		return recoverer
@@ -64,8 +73,13 @@ func kindOf(function, file string) frames {
 		return 0
 	case !in("/gin-gonic/gin") && !in("/labstack/echo"):
 		return userCode
-	case named("gin.serveError"), named("/labstack/echo/v4.init.func") && in("/echo.go"): // echo's two are package variables
+	case named("gin.redirectRequest"), named("/labstack/echo/v4.(*context).Redirect"),
+		named("/labstack/echo/v4.init.func") && in("/echo.go"): // echo's 404 and 405 are package variables
 		return framework | noRoute
+	case named("gin.serveError"):
+		return framework | ginNoRoute
+	case named("gin.(*Context).Next"):
+		return framework | ginChain
 	case named("gin.(*Engine).handleHTTPRequest"):
 		return framework | ginEngine
 	case in("/recovery.go"), in("/middleware/recover.go"):
@@ -94,7 +108,7 @@ func callers(yield func(frames) bool) {
 	}
 }
 
-// writerFrames returns the frames between the recorder, which calls it, and the guard.
+// writerFrames returns the frames between its caller, such as the recorder, and the guard.
 func writerFrames() (found frames) {
 	for kind := range callers {
 		if kind == guardRun {
@@ -105,6 +119,9 @@ func writerFrames() (found frames) {
 		}
 		if found&userCode != 0 {
 			kind &^= ginEngine // A handler is writing, and not the engine.
+		}
+		if found&ginHook != 0 {
+			kind &^= ginChain
 		}
 		found |= kind
 	}

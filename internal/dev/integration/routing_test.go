@@ -17,6 +17,7 @@ import (
 	"github.com/go-chi/chi/v5"
 	chimiddleware "github.com/go-chi/chi/v5/middleware"
 	"github.com/labstack/echo/v4"
+	echomiddleware "github.com/labstack/echo/v4/middleware"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/idemhttp"
@@ -121,6 +122,9 @@ func TestA404AfterFallbackCodeIsAnAnswer(t *testing.T) {
 	noRoute.NoRoute(func(*gin.Context) { runs.Add(1) })
 	wrapped.NoRoute(gin.WrapF(func(w http.ResponseWriter, _ *http.Request) { runs.Add(1); w.WriteHeader(404) }))
 	ginUse.Use(func(*gin.Context) { runs.Add(1) })
+	toMux, toEngine := gin.New(), gin.New()
+	toMux.POST("/orders", func(*gin.Context) { runs.Add(1) }, gin.WrapH(http.NewServeMux()))
+	toEngine.POST("/orders", func(*gin.Context) { runs.Add(1) }, gin.WrapH(gin.New()))
 	onError, echoUse := echo.New(), echo.New()
 	onError.HTTPErrorHandler = func(_ error, c echo.Context) { runs.Add(1); _ = c.NoContent(404) }
 	echoUse.Use(func(next echo.HandlerFunc) echo.HandlerFunc {
@@ -128,12 +132,15 @@ func TestA404AfterFallbackCodeIsAnAnswer(t *testing.T) {
 	})
 	for name, router := range map[string]http.Handler{
 		"gin's NoRoute": noRoute, "a plain handler as gin's NoRoute": wrapped, "gin's Use": ginUse, "echo's error handler": onError, "echo's Use": echoUse,
+		"gin's NoRoute in a ServeMux": mounted(noRoute), "gin's chain to a ServeMux": toMux, "gin's chain to another engine": toEngine,
 	} {
-		s := serve(t, protocols[0], idemhttp.Middleware(newGuard(t, memstore.New()))(router))
-		for range 2 {
-			s.send("POST /orders", "k", "").want(t, 404, "")
-		}
-		wantEqual(t, "runs behind "+name, runs.Swap(0), 1)
+		t.Run(name, func(t *testing.T) {
+			s := serve(t, protocols[0], idemhttp.Middleware(newGuard(t, memstore.New()))(router))
+			for range 2 {
+				s.send("POST /orders", "k", "").want(t, 404, "")
+			}
+			wantEqual(t, "runs", runs.Swap(0), 1)
+		})
 	}
 }
 
@@ -172,12 +179,117 @@ func TestCompressedJSONIsWholeAfterAnErrorOfGins(t *testing.T) {
 func TestARoutersRedirectIsFollowed(t *testing.T) {
 	for _, c := range []struct{ router, route, asked string }{
 		{"ServeMux", "/orders/", "/orders"}, {"ServeMux", "/orders", "//orders"}, {"gin", "/orders", "/orders/"}, {"gin", "/orders/", "/orders"},
+		{"gin with middleware", "/orders", "/orders/"}, {"gin in a ServeMux", "/orders", "/orders/"},
+		{"ServeMux in chi", "/orders/", "/orders"}, {"echo with Pre", "/orders", "/orders/"},
 	} {
-		var runs atomic.Int32
-		s := serve(t, protocols[0], documented(idemhttp.Middleware(newGuard(t, memstore.New())), c.route, counted(&runs, 201))[c.router])
-		for _, path := range []string{c.asked, c.asked, c.route} {
-			s.send("POST "+path+"?b=1&a=2", "k", "order").want(t, 201, "run 1")
+		t.Run(c.router+" "+c.asked, func(t *testing.T) {
+			var runs atomic.Int32
+			once, pay := idemhttp.Middleware(newGuard(t, memstore.New())), counted(&runs, 201)
+			engine, e, mux, router := usual{timeout: true}.gin(), echo.New(), http.NewServeMux(), chi.NewRouter()
+			engine.POST(c.route, gin.WrapF(pay))
+			e.Pre(echomiddleware.RemoveTrailingSlashWithConfig(echomiddleware.TrailingSlashConfig{RedirectCode: 308}))
+			e.POST(c.route, echo.WrapHandler(pay))
+			mux.Handle(c.route, pay)
+			router.Mount("/", mux)
+			routers := documented(once, c.route, pay)
+			routers["gin with middleware"], routers["gin in a ServeMux"] = once(engine), once(mounted(engine))
+			routers["ServeMux in chi"], routers["echo with Pre"] = once(router), once(e)
+
+			s := serve(t, protocols[0], routers[c.router])
+			for _, path := range []string{c.asked, c.asked, c.route} {
+				s.send("POST "+path+"?b=1&a=2", "k", "order").want(t, 201, "run 1")
+			}
+		})
+	}
+}
+
+func mounted(h http.Handler) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("/", h)
+	return mux
+}
+
+func TestAHandlersRedirectIsAnAnswer(t *testing.T) {
+	for _, place := range placements {
+		for name, u := range map[string]usual{"bare": {}, "timeout": {timeout: true}} {
+			for _, code := range []int{307, 308} {
+				t.Run(fmt.Sprint(place.name, "/", name, "/", code), func(t *testing.T) {
+					var runs atomic.Int32
+					s := serve(t, protocols[0], place.build(idemhttp.Middleware(newGuard(t, memstore.New())), app{
+						func(w http.ResponseWriter, r *http.Request) { runs.Add(1); http.Redirect(w, r, "/orders/7/", code) },
+						func(c *gin.Context) { runs.Add(1); c.Redirect(code, "/orders/7/") },
+						func(c echo.Context) error { runs.Add(1); return c.Redirect(code, "/orders/7/") },
+					}, u))
+					s.Client().CheckRedirect = func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
+					for range 2 {
+						s.send("POST /orders/7", "k", "").want(t, code, "")
+					}
+					wantEqual(t, "runs", runs.Load(), 1)
+				})
+			}
 		}
+	}
+}
+
+func TestAStoredRedirectDoesNotLoop(t *testing.T) {
+	var runs atomic.Int32
+	effect := func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { runs.Add(1); next.ServeHTTP(w, r) })
+	}
+	mux, engine, chain, router, e := http.NewServeMux(), gin.New(), gin.New(), chi.NewRouter(), echo.New()
+	mux.Handle("/orders/", counted(&runs, 201))
+	engine.POST("/orders/", gin.WrapF(counted(&runs, 201)))
+	chain.POST("/*any", func(*gin.Context) { runs.Add(1) }, gin.WrapH(mux))
+	router.With(effect).Mount("/", mux)
+	e.Pre(echo.WrapMiddleware(effect), echomiddleware.AddTrailingSlashWithConfig(echomiddleware.TrailingSlashConfig{RedirectCode: 308}))
+	for name, h := range map[string]http.Handler{
+		"ServeMux": effect(mux), "gin": effect(engine), "gin's chain": chain, "chi": router, "echo": e,
+		"a handler, to its own path": effect(http.RedirectHandler("/orders?a=2&b=1", http.StatusTemporaryRedirect)),
+		"a handler, to a whole URL": effect(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			http.Redirect(w, r, "http://"+r.Host+"/orders/?"+r.URL.RawQuery, http.StatusPermanentRedirect)
+		})),
+	} {
+		t.Run(name, func(t *testing.T) {
+			runs.Store(0)
+			s := serve(t, protocols[0], idemhttp.Middleware(newGuard(t, memstore.New()))(h))
+			for range 2 {
+				s.send("POST /orders?b=1&a=2", "k", "order").want(t, 422, "put the middleware directly around the router")
+			}
+			wantEqual(t, "runs", runs.Load(), 1)
+		})
+	}
+}
+
+func TestASecondGuardFreesNoKeyAfterAnEffect(t *testing.T) {
+	var runs atomic.Int32
+	once := idemhttp.Middleware(newGuard(t, memstore.New()))
+	inner, engine := once(counted(&runs, 201)), gin.New()
+	engine.POST("/orders", func(*gin.Context) { runs.Add(1) }, gin.WrapH(inner))
+	for name, h := range map[string]http.Handler{
+		"handler": http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { runs.Add(1); inner.ServeHTTP(w, r) }), "gin": engine,
+	} {
+		s := serve(t, protocols[0], once(h))
+		for range 2 {
+			s.send("POST /orders", name, "").want(t, 500, "two guards")
+		}
+		wantEqual(t, "runs behind "+name, runs.Swap(0), 1)
+	}
+}
+
+func TestAPartOfABatchDoesNotFreeTheBatchsKey(t *testing.T) {
+	var runs atomic.Int32
+	mux := http.NewServeMux()
+	mux.Handle("/pay", counted(&runs, 200))
+	mux.HandleFunc("/busy", func(_ http.ResponseWriter, r *http.Request) { idemhttp.NotExecuted(r) })
+	mux.HandleFunc("/batch", func(w http.ResponseWriter, r *http.Request) {
+		for _, path := range []string{"/pay", "/busy"} {
+			part, _ := http.NewRequestWithContext(r.Context(), http.MethodPost, path, nil)
+			mux.ServeHTTP(w, part)
+		}
+	})
+	s := serve(t, protocols[0], idemhttp.Middleware(newGuard(t, memstore.New()))(mux))
+	for range 2 {
+		s.send("POST /batch", "k", "").want(t, 200, "run 1")
 	}
 }
 
