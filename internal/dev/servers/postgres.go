@@ -38,20 +38,27 @@ func StartPostgres(settings ...string) (*Postgres, error) {
 	}
 	// SIGKILL would leave backends and shared memory behind.
 	p := &Postgres{daemon: daemon{binary: binary, ready: "ready to accept connections", fatal: syscall.SIGQUIT, user: account}}
-	err = p.launch(1, func() error {
-		data := filepath.Join(p.dir, "data")
-		p.args = []string{
-			"-D", data, "-h", host, "-p", p.ports[0].String(),
-			"-c", "unix_socket_directories=", "-c", "max_connections=300",
-		}
-		for _, setting := range settings {
-			p.args = append(p.args, "-c", setting)
-		}
+	return p.start(settings, func(data string) error {
 		create := p.command(initdb, "-D", data, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
 		if out, err := create.CombinedOutput(); err != nil {
 			return fmt.Errorf("initdb: %w\n%s", err, out)
 		}
 		return nil
+	})
+}
+
+// start has create fill the data directory, and runs the server on it.
+func (p *Postgres) start(settings []string, create func(data string) error) (*Postgres, error) {
+	err := p.launch(1, func() error {
+		data := filepath.Join(p.dir, "data")
+		p.args = []string{
+			"-D", data, "-h", host, "-p", p.ports[0].String(), "-c", "unix_socket_directories=",
+			"-c", "max_connections=300", // A standby must allow as many as its primary.
+		}
+		for _, setting := range settings {
+			p.args = append(p.args, "-c", setting)
+		}
+		return create(data)
 	})
 	if err != nil {
 		return nil, err

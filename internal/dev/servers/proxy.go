@@ -46,9 +46,9 @@ func StartProxy(target string) (*Proxy, error) {
 // a client that sends less than 64 KiB at a time, that is its round trips.
 func (p *Proxy) Writes() int { return int(p.writes.Load()) }
 
-// DelayReplies makes each later reply arrive d late, give or take a
-// millisecond, which adds d to a round trip. Delays overlap, as they do on a
-// long wire. Zero ends the delay.
+// DelayReplies makes each later reply arrive d late, as exactly as a [Sleeper]
+// allows, which adds d to a round trip. Delays overlap, as they do on a long
+// wire. Zero ends the delay.
 func (p *Proxy) DelayReplies(d time.Duration) { p.delay.Store(int64(d)) }
 
 // DropConnections closes every connection now, with whatever is on its way.
@@ -132,7 +132,12 @@ func (p *Proxy) serve(listener net.Listener, client net.Conn) {
 		_ = client.Close()
 		return
 	}
-	l := &link{proxy: p, client: client, server: server, closed: make(chan struct{})}
+	sleeper, err := NewSleeper()
+	if err != nil {
+		_, _ = client.Close(), server.Close()
+		return
+	}
+	l := &link{proxy: p, client: client, server: server, sleeper: sleeper, closed: make(chan struct{})}
 	p.mu.Lock()
 	if p.listener != listener { // It was cut during the dial.
 		l.close()

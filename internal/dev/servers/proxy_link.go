@@ -19,6 +19,7 @@ const (
 type link struct {
 	proxy          *Proxy
 	client, server net.Conn
+	sleeper        *Sleeper // for replies, since only they are delayed
 	// awaited is the fault whose request the server is about to answer.
 	awaited atomic.Pointer[Fault]
 
@@ -48,6 +49,7 @@ func (l *link) close() {
 		close(l.closed)
 		_ = l.client.Close()
 		_ = l.server.Close()
+		l.sleeper.Close()
 	})
 }
 
@@ -133,7 +135,7 @@ func (l *link) forwardReplies(replies <-chan chunk) {
 // awaitTurn waits out the chunk's delay and any hang. It reports whether the
 // link is still open.
 func (l *link) awaitTurn(c chunk) bool {
-	if wait := time.Until(c.due); wait > 0 && !await(l, time.After(wait)) {
+	if !l.sleeper.Until(c.due) {
 		return false
 	}
 	healed := l.proxy.hung()

@@ -12,13 +12,7 @@ func StartStandby(primary *Postgres, upstream string) (*Postgres, error) {
 	p := &Postgres{daemon: daemon{
 		binary: primary.binary, ready: "ready to accept read-only connections", fatal: primary.fatal, user: primary.user,
 	}}
-	err := p.launch(1, func() error {
-		data := filepath.Join(p.dir, "data")
-		p.args = []string{
-			"-D", data, "-h", host, "-p", p.ports[0].String(), "-c", "unix_socket_directories=", "-c", "fsync=off",
-			"-c", "max_connections=300", // A standby must allow as many as its primary.
-			"-c", "wal_retrieve_retry_interval=50ms",
-		}
+	return p.start([]string{"fsync=off", "wal_retrieve_retry_interval=50ms"}, func(data string) error {
 		backup := p.command(filepath.Join(filepath.Dir(p.binary), "pg_basebackup"),
 			"-D", data, "-d", Via(primary.URL, upstream), "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
 		if out, err := backup.CombinedOutput(); err != nil {
@@ -26,10 +20,4 @@ func StartStandby(primary *Postgres, upstream string) (*Postgres, error) {
 		}
 		return nil
 	})
-	if err != nil {
-		return nil, err
-	}
-	p.Addr = p.ports[0].addr()
-	p.URL = p.urlOf("postgres")
-	return p, nil
 }
