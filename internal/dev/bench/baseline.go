@@ -38,41 +38,61 @@ func hashRequest(req proto.Message) ([sha256.Size]byte, error) {
 	return sha256.Sum256(wire), err
 }
 
-func (t textbook) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	keys := metadata.ValueFromIncomingContext(ctx, idempotency.KeyHeader)
-	if len(keys) == 0 {
-		return handler(ctx, req)
-	}
-	key := info.FullMethod + ":" + keys[0]
-	hash, err := hashRequest(req.(proto.Message))
-	if err != nil {
-		return nil, err
-	}
+// once returns the key's answer, and whether it was stored already. If the key is
+// free, run appends the answer to the slice that it is given.
+func (t textbook) once(ctx context.Context, key string, hash [sha256.Size]byte, run func([]byte) ([]byte, error)) (answer []byte, replay bool, _ error) {
 	var token [16]byte
 	_, _ = rand.Read(token[:])
 	pending := append(append(hash[:], 'P'), token[:]...)
-
 	found, err := t.claim(ctx, key, pending)
 	switch {
 	case err != nil:
-		return nil, err
+		return nil, false, err
 	case found == nil:
 	case !bytes.HasPrefix(found, hash[:]) || found[len(hash)] != 'D':
-		return nil, errors.New("the key is reused or in progress")
+		return nil, false, errors.New("the key is reused, cancelled or in progress")
 	default:
-		resp := new(testpb.Response)
-		return resp, proto.Unmarshal(found[len(hash)+1:], resp)
+		return found[len(hash)+1:], true, nil
 	}
+	done, err := run(append(hash[:], 'D'))
+	if err != nil {
+		return nil, false, err
+	}
+	return done[len(hash)+1:], false, t.complete(ctx, key, pending, done)
+}
 
-	resp, err := handler(ctx, req)
+// unary is once for messages. A step has no request.
+func (t textbook) unary(ctx context.Context, key string, req proto.Message, handler func() (*testpb.Response, error)) (*testpb.Response, error) {
+	hash, err := hashRequest(req)
 	if err != nil {
 		return nil, err
 	}
-	done, err := proto.MarshalOptions{}.MarshalAppend(append(hash[:], 'D'), resp.(proto.Message))
-	if err != nil {
-		return nil, err
+	var resp *testpb.Response
+	answer, replay, err := t.once(ctx, key, hash, func(value []byte) (_ []byte, err error) {
+		if resp, err = handler(); err != nil {
+			return nil, err
+		}
+		return proto.MarshalOptions{}.MarshalAppend(value, resp)
+	})
+	if replay {
+		resp = new(testpb.Response)
+		err = proto.Unmarshal(answer, resp)
 	}
-	return resp, t.complete(ctx, key, pending, done)
+	return resp, err
+}
+
+func sentKey(ctx context.Context) string {
+	return metadata.ValueFromIncomingContext(ctx, idempotency.KeyHeader)[0]
+}
+
+func (t textbook) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	return t.unary(ctx, info.FullMethod+":"+sentKey(ctx), req.(proto.Message), func() (*testpb.Response, error) {
+		resp, err := handler(ctx, req)
+		if err != nil {
+			return nil, err
+		}
+		return resp.(*testpb.Response), nil
+	})
 }
 
 var compareAndSet = redis.NewScript(`
@@ -114,13 +134,9 @@ func postgresTextbook(pool *pgxpool.Pool) textbook {
 	}
 }
 
-func withUUID(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, idempotency.KeyHeader, uuid.NewString())
-}
-
 // addUUID is the least that a client's interceptor can do.
 func addUUID(ctx context.Context, method string, req, reply any, cc *grpc.ClientConn, invoker grpc.UnaryInvoker, _ ...grpc.CallOption) error {
-	return invoker(withUUID(ctx), method, req, reply, cc)
+	return invoker(metadata.AppendToOutgoingContext(ctx, idempotency.KeyHeader, uuid.NewString()), method, req, reply, cc)
 }
 
 // insertByHand leaves it to the unique index to fail a duplicate's transaction.
@@ -133,7 +149,6 @@ func insertByHand(ctx context.Context, tx pgx.Tx, req, resp proto.Message) error
 	if err != nil {
 		return err
 	}
-	key := metadata.ValueFromIncomingContext(ctx, idempotency.KeyHeader)[0]
-	_, err = tx.Exec(ctx, "INSERT INTO textbook VALUES ($1, $2, now() + interval '1 day')", key, value)
+	_, err = tx.Exec(ctx, "INSERT INTO textbook VALUES ($1, $2, now() + interval '1 day')", sentKey(ctx), value)
 	return err
 }

@@ -52,18 +52,16 @@ func (b *bench) run() (err error) {
 		title string
 		rows  func()
 	}{
-		{"Targets", b.targets},
-		{"Ledger", b.ledgers},
-		{"Steps", b.steps},
-		{"Resuming", b.resuming},
+		{"Proxy", b.proxyCheck},
+		{"Steady", b.steady},
+		{"Redis", b.redisRates},
 		{"Stores", b.stores},
-		{"Callers", b.callers},
+		{"Transports", b.transports},
 		{"Sizes", b.sizes},
-		{"Fingerprint", b.fingerprints},
-		{"Client", b.clients},
-		{"Adapters", b.adapters},
+		{"Steps", b.steps},
+		{"Ledger", b.ledgers},
+		{"Orders", b.orders},
 		{"Features", b.features},
-		{"Streams", b.streams},
 	} {
 		b.title = table.title
 		table.rows()
@@ -71,33 +69,56 @@ func (b *bench) run() (err error) {
 	return nil
 }
 
-// side is one of the two things that a row compares.
-type side bool
+// side is what a server has in front of its handler.
+type side int
 
 const (
-	baseline side = false
-	library  side = true
+	baseline side = iota
+	library
+	unguarded
 )
 
-// row measures both sides in turns and prints their medians.
-func (b *bench) row(name, unit string, measure func(side) float64) {
-	if !b.only.MatchString(b.title + "/" + name) {
-		return
-	}
-	samples := map[side][]float64{}
-	for round := range b.rounds {
-		first := side(round%2 == 0)
-		for _, s := range []side{first, !first} {
-			if s == library || !b.profiling {
+// row names a figure.
+type row struct{ name, unit string }
+
+func (b *bench) wanted(rows ...row) bool {
+	return slices.ContainsFunc(rows, func(r row) bool { return b.only.MatchString(b.title + "/" + r.name) })
+}
+
+// turns calls measure for each side in each round. The sides take turns to go first.
+func (b *bench) turns(rounds int, sides []side, measure func(side)) {
+	for round := range rounds {
+		for i := range sides {
+			if s := sides[(round+i)%len(sides)]; s == library || !b.profiling {
 				runtime.GC()
-				samples[s] = append(samples[s], measure(s))
+				measure(s)
 			}
 		}
 	}
-	b.print(name, unit, median(samples[baseline]), median(samples[library]))
 }
 
-func (b *bench) print(name, unit string, base, lib float64) {
+// compare prints the median for each row. measure returns one figure for each.
+func (b *bench) compare(rounds int, rows []row, measure func(side) []float64) {
+	if !b.wanted(rows...) {
+		return
+	}
+	samples := make([][2][]float64, len(rows))
+	b.turns(rounds, []side{library, baseline}, func(s side) {
+		for i, v := range measure(s) {
+			samples[i][s] = append(samples[i][s], v)
+		}
+	})
+	for i, r := range rows {
+		b.print(r, quantile(samples[i][baseline], 0.5), quantile(samples[i][library], 0.5))
+	}
+}
+
+// count is for a figure that does not depend on speed, and so needs only one round.
+func (b *bench) count(r row, measure func(side) float64) {
+	b.compare(1, []row{r}, func(s side) []float64 { return []float64{measure(s)} })
+}
+
+func (b *bench) print(r row, base, lib float64) {
 	if b.printedTitle != b.title {
 		b.printedTitle = b.title
 		fmt.Fprintf(b.out, "\n### %s\n\n| Measure | Unit | Baseline | Library | Ratio |\n|---|---|--:|--:|--:|\n", b.title)
@@ -106,18 +127,18 @@ func (b *bench) print(name, unit string, base, lib float64) {
 	if base > 0 {
 		ratio = fmt.Sprintf("%.2f", lib/base)
 	}
-	fmt.Fprintf(b.out, "| %s | %s | %s | %s | %s |\n", name, unit, figure(base), figure(lib), ratio)
+	fmt.Fprintf(b.out, "| %s | %s | %s | %s | %s |\n", r.name, r.unit, figure(base), figure(lib), ratio)
 }
 
 // none is the figure of a side that has no such measure.
 var none = math.NaN()
 
-func median(samples []float64) float64 {
+func quantile(samples []float64, q float64) float64 {
 	if len(samples) == 0 {
 		return none
 	}
 	slices.Sort(samples)
-	return samples[len(samples)/2]
+	return samples[int(q*float64(len(samples)))]
 }
 
 func figure(v float64) string {
@@ -129,16 +150,4 @@ func figure(v float64) string {
 	default:
 		return fmt.Sprintf("%.1f", v)
 	}
-}
-
-// nanosPerCall times fn for a round.
-func (b *bench) nanosPerCall(fn func()) float64 {
-	calls, start := 0, time.Now()
-	for step := 1; time.Since(start) < b.span/2; step = min(2*step, 1024) {
-		for range step {
-			fn()
-		}
-		calls += step
-	}
-	return float64(time.Since(start)) / float64(calls)
 }

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"math"
 	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -10,6 +12,11 @@ import (
 
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 )
+
+func TestMain(m *testing.M) {
+	proxyIfAsked()
+	m.Run()
+}
 
 func TestMessagesHaveTheStatedSizes(t *testing.T) {
 	for want, m := range map[int]proto.Message{
@@ -21,30 +28,66 @@ func TestMessagesHaveTheStatedSizes(t *testing.T) {
 	}
 }
 
-// A round fails unless each first call had its effects once and a replay none,
-// so this also shows that the baselines work.
-func TestBothSidesRun(t *testing.T) {
+// measured runs the rows that match only, and returns the baseline's figure for each.
+func measured(t *testing.T, only string) map[string]float64 {
+	t.Helper()
 	servertest.Binary(t, "redis-server")
 	servertest.Binary(t, "initdb")
 	var out strings.Builder
-	b := &bench{out: &out, rounds: 1, span: 20 * time.Millisecond, only: regexp.MustCompile(`Redis, 64|pgstore, 8|Ledger/.*, 1 calling$|Steps/.*, 1 calling$|Client/.*, 1 calling`)}
+	b := &bench{out: &out, rounds: 1, span: 10 * time.Millisecond, only: regexp.MustCompile(only)}
 	if err := b.run(); err != nil {
 		t.Fatal(err)
 	}
-	rows := regexp.MustCompile(`/s \| [0-9.]+ \| [0-9.]+ \|`).FindAllString(out.String(), -1)
-	if len(rows) != 12 {
-		t.Errorf("got %d rows with both figures, want 12:\n%s", len(rows), &out)
+	figures := map[string]float64{}
+	for _, row := range regexp.MustCompile(`(?m)^\| (.+?) \| \S+ \| (-?[0-9.]+) \| -?[0-9.]+ \|`).FindAllStringSubmatch(out.String(), -1) {
+		figures[row[1]] = must(strconv.ParseFloat(row[2], 64))
+	}
+	return figures
+}
+
+// A round fails unless each first call had its effects once and a replay none,
+// so this also shows that the baselines work.
+func TestBothSidesRun(t *testing.T) {
+	servertest.Slow(t, "starts servers for each kind of row")
+	rows := []string{
+		"Proxy/PING direct and 1 ms away, 1 caller, median",
+		"Steady/Redis 1 ms away, 2000 calls a second, added wait, p99",
+		"Stores/PostgreSQL, replays, 1 caller",
+		"Ledger/WithSingleTransaction, 1 ms away, 1 caller",
+		"Ledger/WithRerun and Complete, 1 ms away, 1 caller",
+		"Orders/Redis, two steps, WithResume beside WithRerun, 64 callers",
+		"Orders/Redis, undoing the first of two steps, 1 caller",
+		"Orders/Redis, cancelling, 64 callers",
+		"Features/observing beside no guard, 1 caller",
+	}
+	for _, transport := range []string{"gRPC", "stream", "Connect", "net/http", "gateway"} {
+		rows = append(rows, "Transports/"+transport+", first calls, 64 callers", "Transports/"+transport+", replays, 8 callers")
+	}
+	// The figures of these two do not depend on speed.
+	const commits, trips = "PostgreSQL, 3 steps, new names, commits", "Redis, 3 steps, new names, round trips"
+	rows = append(rows, "Steps/"+commits, "Steps/"+trips)
+
+	figures := measured(t, strings.Join(rows, "|"))
+	for _, row := range rows {
+		_, name, _ := strings.Cut(row, "/")
+		if _, ok := figures[name]; !ok {
+			t.Errorf("%q does not have both figures", row)
+		}
+	}
+	for _, name := range []string{commits, trips} {
+		if got := math.Round(figures[name]); got != 8 {
+			t.Errorf("%q is %v for the baseline, which writes twice for the call and for each step", name, got)
+		}
 	}
 }
 
-func TestEachAdapterRuns(t *testing.T) {
-	servertest.Binary(t, "redis-server")
-	var out strings.Builder
-	b := &bench{out: &out, rounds: 1, span: 10 * time.Millisecond, only: regexp.MustCompile(`Adapters/.*small, 1 calling`)}
-	if err := b.run(); err != nil {
-		t.Fatal(err)
-	}
-	if rows := regexp.MustCompile(`calls/s \| [0-9.]+ \| [0-9.]+ \|`).FindAllString(out.String(), -1); len(rows) < 6 {
-		t.Errorf("got %d rows with both figures, want 2 for each transport:\n%s", len(rows), &out)
-	}
+func TestARoundFailsIfAReplayRuns(t *testing.T) {
+	defer func() {
+		if got, ok := recover().(failure); !ok || !strings.Contains(got.Error(), "effects, not 0") {
+			t.Errorf("replays to an unguarded server ended with %v", got.error)
+		}
+	}()
+	r := new(rig)
+	defer r.close()
+	r.prepare(load{callers: 1, replay: true}, unguarded, 0)
 }

@@ -1,145 +1,82 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"math"
-	"net"
 	"slices"
 	"strconv"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
 
-	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
-// load is a kind of traffic, from a real gRPC client to a real server.
+// load is a kind of traffic, from a real client to a real server.
 type load struct {
-	callers  int
-	replay   bool             // to a replica that has not seen the keys
-	response *testpb.Response // nil for the usual 200 bytes
-	work     time.Duration    // how long the handler takes
-}
-
-// service counts its runs, so that a side cannot be fast by being wrong.
-type service struct {
-	testpb.UnimplementedBankServer
+	on      backend
+	via     route
+	callers int
+	replay  bool // to a replica that has not seen the keys
+	// These three default to gRPC, 100 bytes and 200 bytes.
+	serve    transport
+	request  *testpb.Request
 	response *testpb.Response
-	work     time.Duration
-	runs     atomic.Int64
+	// steps is the number of effects that a first call has, if that is not one.
+	steps int
+	// verify, if not nil, checks the store after each round.
+	verify func(*rig)
 }
 
-func (s *service) Charge(context.Context, *testpb.Request) (*testpb.Response, error) {
-	s.runs.Add(1)
-	time.Sleep(s.work)
-	return s.response, nil
-}
+// transport starts a server for one side, and returns a client of it.
+type transport func(r *rig, l load, s side) caller
 
-// caller makes the call that has the given number.
-type caller func(ctx context.Context, n int) error
+// caller makes a call with a key, and checks the response.
+type caller func(ctx context.Context, key string) error
 
-func keyOf(n int) string {
+func keyOf(n int64) string {
 	var buf [40]byte
-	return string(strconv.AppendInt(append(buf[:0], "5f0c2b1e-7a44-4d1b-9c3e-"...), 1e11+int64(n), 10))
+	return string(strconv.AppendInt(append(buf[:0], "5f0c2b1e-7a44-4d1b-9c3e-"...), 1e11+n, 10))
 }
 
-func (s *service) direct(intercept grpc.UnaryServerInterceptor) caller {
-	info := &grpc.UnaryServerInfo{Server: s, FullMethod: testpb.Bank_Charge_FullMethodName}
-	handler := func(ctx context.Context, req any) (any, error) { return s.Charge(ctx, req.(*testpb.Request)) }
-	return func(ctx context.Context, n int) error {
-		ctx = metadata.NewIncomingContext(ctx, metadata.MD{idempotency.KeyHeader: {keyOf(n)}})
-		resp, err := intercept(ctx, usualRequest, info, handler)
-		if err != nil {
-			return err
-		}
-		return s.verify(resp.(*testpb.Response))
-	}
-}
-
-// serve starts a gRPC server on loopback, and returns a client of it.
-func (r *rig) serve(bank testpb.BankServer, intercept grpc.ServerOption, opts ...grpc.DialOption) testpb.BankClient {
-	lis := must(net.Listen("tcp", "127.0.0.1:0"))
-	srv := grpc.NewServer(intercept)
-	testpb.RegisterBankServer(srv, bank)
-	go func() { _ = srv.Serve(lis) }() // a failure shows in the calls
-	r.add(srv.Stop)
-	conn := must(grpc.NewClient(lis.Addr().String(), append(opts, grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(8<<20)),
-		grpc.WithTransportCredentials(insecure.NewCredentials()))...))
-	r.add(func() { _ = conn.Close() })
-	return testpb.NewBankClient(conn)
-}
-
-func (s *service) overGRPC(r *rig, intercept grpc.UnaryServerInterceptor, req *testpb.Request) caller {
-	client := r.serve(s, grpc.UnaryInterceptor(intercept))
-	return func(ctx context.Context, n int) error {
-		resp, err := client.Charge(metadata.AppendToOutgoingContext(ctx, idempotency.KeyHeader, keyOf(n)), req)
-		if err != nil {
-			return err
-		}
-		return s.verify(resp)
-	}
-}
-
-func (s *service) verify(got *testpb.Response) error {
-	if want := s.response; got.Receipt != want.Receipt || len(got.Payload) != len(want.Payload) || len(got.Lines) != len(want.Lines) {
-		return fmt.Errorf("a call got the wrong response, with receipt %q", got.Receipt)
-	}
-	return nil
-}
+func (r *rig) newKey() string { return keyOf(r.keys.Add(1)) }
 
 // result is one round of a load.
 type result struct {
-	calls   int
+	latency []float64 // of each call, in microseconds
 	elapsed time.Duration
-	latency []float64 // microseconds; only with one caller
 }
 
-func (r result) rate() float64 { return float64(r.calls) / r.elapsed.Seconds() }
+func (r result) calls() float64 { return float64(len(r.latency)) }
+func (r result) rate() float64  { return r.calls() / r.elapsed.Seconds() }
 
-// farAway is a delay beside which a call's own work is lost, so that how long the
-// call takes tells how many round trips it waited for.
-const farAway = 25 * time.Millisecond
+func micros(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
 
-// tripsWaited is for one caller whose store is farAway.
-func (r result) tripsWaited() float64 {
-	return math.Floor(slices.Min(r.latency) / float64(farAway.Microseconds()))
-}
-
-// drive has each caller make call(caller, i) for i from 0, until more says no.
-func drive(callers int, more func(i int, elapsed time.Duration) bool, call func(ctx context.Context, who, i int) error) result {
-	var res result
-	var calls atomic.Int64
+// drive has each caller make call(who, i) for i from 0, until more says no. The
+// time includes the saves that go on after the last call.
+func (r *rig) drive(callers int, more func(i int, elapsed time.Duration) bool, call func(ctx context.Context, who, i int) error) result {
 	var group errgroup.Group
-	start := time.Now()
+	latency, start := make([][]float64, callers), time.Now()
 	for who := range callers {
 		group.Go(func() error {
 			// Like a real call's, the context can be cancelled.
 			ctx, cancel := context.WithCancel(background)
 			defer cancel()
-			i, last := 0, time.Since(start)
-			for ; more(i, last); i++ {
+			for i, last := 0, time.Since(start); more(i, last); i++ {
 				if err := call(ctx, who, i); err != nil {
 					return err
 				}
 				now := time.Since(start)
-				if callers == 1 {
-					res.latency = append(res.latency, float64(now-last)/1e3)
-				}
-				last = now
+				latency[who], last = append(latency[who], micros(now-last)), now
 			}
-			calls.Add(int64(i))
 			return nil
 		})
 	}
 	check(group.Wait())
-	res.calls, res.elapsed = int(calls.Load()), time.Since(start)
-	return res
+	r.settle()
+	return result{elapsed: time.Since(start), latency: slices.Concat(latency...)}
 }
 
 func times(n int) func(int, time.Duration) bool {
@@ -150,37 +87,47 @@ func during(span time.Duration) func(int, time.Duration) bool {
 	return func(i int, elapsed time.Duration) bool { return i == 0 || elapsed < span }
 }
 
-// prepare warms a rig up and returns a function that does one round.
-func (l load) prepare(r *rig, span time.Duration) func() result {
-	s := &service{response: l.response, work: l.work}
-	if s.response == nil {
-		s.response = usualResponse
-	}
-	connect := func() caller { return s.overGRPC(r, r.replica(), usualRequest) }
-	// Callers share no key, so that no call rides on another.
-	call, made := connect(), make([]int, l.callers)
-	fresh := func(ctx context.Context, who, _ int) error {
-		made[who]++
-		return call(ctx, (made[who]-1)*l.callers+who)
-	}
-	next := fresh
-	r.drive(l.callers, during(span/4), fresh)
-	if l.replay {
-		call = connect()
-		next = func(ctx context.Context, who, i int) error { return call(ctx, i%made[who]*l.callers+who) }
-		r.drive(l.callers, during(span/8), next)
-	}
+// trial is one side of a load, warmed up.
+type trial struct {
+	*rig
+	load load
+	call func(ctx context.Context, who, i int) error
+}
 
-	return func() result {
-		s.runs.Store(0)
-		res := r.drive(l.callers, during(span), next)
-		want := res.calls
-		if l.replay {
-			want = 0
-		}
-		expect("runs of the handler", int(s.runs.Load()), want)
-		return res
+// prepare starts a side's server, and calls it for half a span.
+func (r *rig) prepare(l load, s side, span time.Duration) trial {
+	if l.serve == nil {
+		l.serve = overGRPC
 	}
+	l.request, l.response = cmp.Or(l.request, usualRequest), cmp.Or(l.response, usualResponse)
+	first, firstKey := l.serve(r, l, s), r.keys.Load()+1
+	t := trial{r, l, func(ctx context.Context, _, _ int) error { return first(ctx, r.newKey()) }}
+	made := len(r.drive(l.callers, during(span/2), t.call).latency)
+	if l.replay {
+		// Callers share no key, so that no call rides on another.
+		second, each := l.serve(r, l, s), made/l.callers
+		t.call = func(ctx context.Context, who, i int) error {
+			return second(ctx, keyOf(firstKey+int64(who*each+i%each)))
+		}
+		t.run(during(span / 4))
+	}
+	return t
+}
+
+// checked fails unless each first call of the round had its effects once, and each
+// replay had none. So a side cannot be fast by being wrong.
+func (t trial) checked(round func() result) result {
+	before := t.effects.Load()
+	res := round()
+	want := len(res.latency) * cmp.Or(t.load.steps, 1)
+	if t.load.replay {
+		want = 0
+	}
+	expect("effects", int(t.effects.Load()-before), want)
+	if t.load.verify != nil {
+		t.load.verify(t.rig)
+	}
+	return res
 }
 
 func expect(what string, got, want int) {
@@ -189,22 +136,54 @@ func expect(what string, got, want int) {
 	}
 }
 
-func (b *bench) round(r *rig, l load) result {
+func (t trial) run(more func(int, time.Duration) bool) result {
+	return t.checked(func() result { return t.drive(t.load.callers, more, t.call) })
+}
+
+// lone makes n calls, each after the saves of the one before, so that no two share a write.
+func (t trial) lone(n int) (all result) {
+	for range n {
+		res := t.run(times(1))
+		all = result{append(all.latency, res.latency...), all.elapsed + res.elapsed}
+	}
+	return all
+}
+
+func calling(n int) string {
+	if n == 1 {
+		return "1 caller"
+	}
+	return fmt.Sprint(n, " callers")
+}
+
+// rates prints a load's rate for each number of callers.
+func (b *bench) rates(name string, l load, callers ...int) {
+	for _, l.callers = range callers {
+		if rate := (row{name + ", " + calling(l.callers), "calls/s"}); b.wanted(rate) {
+			b.rate(rate, l)
+		}
+	}
+}
+
+// rate sets both sides up once, on one store, and has them take turns.
+func (b *bench) rate(rate row, l load) {
+	span := b.span * time.Duration(1+l.steps/10) // A call of many steps needs a longer round.
+	if proto.Size(l.response) >= 64<<10 && !l.replay {
+		// Such answers would fill gigabytes, so each round has an empty store.
+		b.compare(b.rounds, []row{rate}, func(s side) []float64 {
+			r := b.rig(l.on, l.via)
+			defer r.close()
+			return []float64{r.prepare(l, s, span/2).run(during(span)).rate()}
+		})
+		return
+	}
+	r, trials := b.rig(l.on, l.via), map[side]trial{}
 	defer r.close()
-	return l.prepare(r, b.span)()
+	b.turns(1, []side{library, baseline}, func(s side) { trials[s] = r.prepare(l, s, span) })
+	b.compare(b.rounds, []row{rate}, func(s side) []float64 { return []float64{trials[s].run(during(span)).rate()} })
 }
 
-func (b *bench) rate(name string, on setUp, l load) {
-	b.row(name, "calls/s", func(s side) float64 { return b.round(on(s), l).rate() })
-}
-
-// rates is a row for first calls and one for replays.
-func (b *bench) rates(name string, on setUp, l load) {
-	b.rate(name+", first calls", on, l)
+func (l load) replayed() load {
 	l.replay = true
-	b.rate(name+", replays", on, l)
-}
-
-func (b *bench) latency(name string, on setUp, replay bool) {
-	b.row(name, "µs", func(s side) float64 { return median(b.round(on(s), load{callers: 1, replay: replay}).latency) })
+	return l
 }

@@ -1,6 +1,6 @@
 // Command bench measures the library beside the textbook design, on real
-// servers that it starts on loopback. The two take turns, and each figure is
-// the median of several rounds. It prints Markdown tables.
+// servers that it starts on loopback. Every call goes through a real client and
+// server, and the two sides take turns. It prints Markdown tables.
 package main
 
 import (
@@ -15,6 +15,7 @@ import (
 )
 
 func main() {
+	proxyIfAsked()
 	if err := run(); err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
 		os.Exit(1)
@@ -24,7 +25,7 @@ func main() {
 func run() error {
 	b := &bench{out: os.Stdout}
 	flag.IntVar(&b.rounds, "rounds", 5, "rounds for each figure")
-	flag.DurationVar(&b.span, "time", 300*time.Millisecond, "length of a round")
+	flag.DurationVar(&b.span, "time", 250*time.Millisecond, "length of a round")
 	flag.IntVar(&b.backlog, "backlog", 0, "also resume this many abandoned orders, among 100 times as many finished keys")
 	only := flag.String("only", "", "measure only the rows whose \"table/row\" matches this regular expression")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this file, and leave the baseline out")
@@ -48,6 +49,6 @@ func run() error {
 		defer pprof.StopCPUProfile()
 		b.profiling = true
 	}
-	fmt.Printf("%s, %d cores, medians of %d rounds of %v\n", runtime.Version(), runtime.GOMAXPROCS(0), b.rounds, b.span)
+	fmt.Printf("%s, %d cores, %d rounds of %v\n", runtime.Version(), runtime.GOMAXPROCS(0), b.rounds, b.span)
 	return b.run()
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"fmt"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -10,7 +9,6 @@ import (
 	"sync"
 
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
@@ -66,23 +64,6 @@ func nestedRequest(n int) *testpb.Request {
 	r := &testpb.Request{Account: "acct"}
 	for i := range n {
 		r.Items = append(r.Items, &testpb.Request{Amount: int64(i), Nested: &testpb.Request{Note: "line", Nested: usualRequest}})
-	}
-	return r
-}
-
-func mapRequest(n int) *testpb.Request {
-	r := &testpb.Request{Labels: map[string]string{}}
-	for i := range n {
-		r.Labels[fmt.Sprint("label-", i)] = fmt.Sprint("value-", i*i)
-	}
-	return r
-}
-
-// anyRequest has n items, each with an Any.
-func anyRequest(n int) *testpb.Request {
-	r := &testpb.Request{}
-	for range n {
-		r.Items = append(r.Items, &testpb.Request{Extra: must(anypb.New(usualRequest))})
 	}
 	return r
 }

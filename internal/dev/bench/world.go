@@ -4,25 +4,23 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strconv"
+	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/redis/go-redis/v9"
-	"google.golang.org/grpc"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/servers"
 	"github.com/idempotency/idempotency/internal/skip"
 	"github.com/idempotency/idempotency/store"
 	"github.com/idempotency/idempotency/store/memstore"
+	"github.com/idempotency/idempotency/store/pgstore"
 	"github.com/idempotency/idempotency/store/redisstore"
 	"github.com/idempotency/idempotency/store/tiered"
 )
 
 var background = context.Background()
-
-// unused opens a store on a Redis that has just been flushed for it.
-var unused = skip.With(background, skip.Pause)
 
 // closers runs clean-ups in reverse order.
 type closers []func()
@@ -39,38 +37,143 @@ func (c *closers) close() {
 // world is the servers, each started when a row first needs it.
 type world struct {
 	closers
-	redisServer    *servers.Redis
-	clusterServers *servers.Cluster
-	postgresServer *servers.Postgres
+	redis    *servers.Redis
+	cluster  *servers.Cluster
+	postgres *servers.Postgres
 }
 
-func started[S interface {
-	comparable
-	Close()
-}](w *world, server *S, start func() (S, error)) S {
-	var missing S
-	if *server == missing {
-		*server = must(start())
-		w.add((*server).Close)
-	}
-	return *server
-}
+// backend is a kind of store. The baseline of memstore is on Redis, and that of tiered on PostgreSQL.
+type backend string
 
-func (w *world) redis() *servers.Redis {
-	return started(w, &w.redisServer, func() (*servers.Redis, error) { return servers.StartRedis() })
-}
+const (
+	onRedis    backend = "Redis"
+	onCluster  backend = "Redis Cluster"
+	onPostgres backend = "PostgreSQL"
+	onTiered   backend = "tiered"
+	inMemory   backend = "memstore"
+)
 
-func (w *world) redisInfo(field string) float64 {
-	return must(strconv.ParseFloat(must(w.redis().Info(field)), 64))
-}
+// route returns the address at which clients reach a store's server.
+type route func(r *rig, addr string) string
 
-// rig is one side set up on an empty store, for one round.
+// rig is an empty store, and the clients and servers that use it.
 type rig struct {
 	closers
-	// replica returns the interceptor of a new server, with its own connections.
-	replica func() grpc.UnaryServerInterceptor
-	guards  []*idempotency.Guard
-	caches  []*tiered.Store
+	on          backend
+	redisAddrs  []string
+	postgresURL string
+	admin       *pgxpool.Pool // takes no route
+	proxy       *servers.Proxy
+	guards      []*idempotency.Guard
+	caches      []*tiered.Store
+	// keys counts the keys that have been used, and effects what handlers have done.
+	keys, effects atomic.Int64
+}
+
+// rig empties a store. If via is nil, clients connect to it directly.
+func (w *world) rig(on backend, via route) *rig {
+	r := &rig{on: on}
+	if via == nil {
+		via = func(_ *rig, addr string) string { return addr }
+	}
+	switch on {
+	case onCluster:
+		if w.cluster == nil {
+			w.cluster = must(servers.StartCluster(0, "--cluster-node-timeout", "15000"))
+			w.add(w.cluster.Close)
+		}
+		for _, node := range w.cluster.Nodes {
+			check(node.Do("FLUSHALL").Err())
+		}
+		r.redisAddrs = w.cluster.Addrs
+	case onRedis, onTiered, inMemory:
+		if w.redis == nil {
+			w.redis = must(servers.StartRedis())
+			w.add(w.redis.Close)
+		}
+		check(w.redis.Do("FLUSHALL").Err())
+		r.redisAddrs = []string{via(r, w.redis.Addr)}
+	}
+	if on == onPostgres || on == onTiered {
+		if w.postgres == nil {
+			w.postgres = must(servers.StartPostgres())
+			w.add(w.postgres.Close)
+		}
+		r.admin = must(pgxpool.New(background, w.postgres.URL))
+		r.add(r.admin.Close)
+		must(r.admin.Exec(background, "DROP SCHEMA public CASCADE; CREATE SCHEMA public;"+textbookTable+";"+ledgerTable))
+		check(pgstore.Migrate(background, r.admin))
+		r.postgresURL = servers.Via(w.postgres.URL, via(r, w.postgres.Addr))
+	}
+	return r
+}
+
+func (r *rig) client() redis.UniversalClient {
+	rdb := redis.NewUniversalClient(&redis.UniversalOptions{Addrs: r.redisAddrs})
+	r.add(func() { _ = rdb.Close() })
+	return rdb
+}
+
+const poolSize = 16
+
+// pool has all its connections open, so that no round pays for one.
+func (r *rig) pool() *pgxpool.Pool {
+	cfg := must(pgxpool.ParseConfig(r.postgresURL))
+	cfg.MaxConns = poolSize
+	pool := must(pgxpool.NewWithConfig(background, cfg))
+	r.add(pool.Close)
+	for range poolSize {
+		defer must(pool.Acquire(background)).Release()
+	}
+	return pool
+}
+
+func (r *rig) number(query string) (n int) {
+	check(r.admin.QueryRow(background, query).Scan(&n))
+	return n
+}
+
+// textbook and store each open connections of their own, as a new replica would.
+func (r *rig) textbook() textbook {
+	if r.postgresURL != "" {
+		return postgresTextbook(r.pool())
+	}
+	return redisTextbook(r.client())
+}
+
+func (r *rig) store() store.Store {
+	switch r.on {
+	case inMemory:
+		return memstore.New(memstore.WithMaxBytes(4 << 30))
+	case onPostgres, onTiered:
+		_, st := r.storeOn(r.pool())
+		return st
+	default:
+		// Redis has just been emptied, so there are no other servers to wait for.
+		return must(redisstore.New(skip.With(background, skip.Pause), r.client()))
+	}
+}
+
+// storeOn returns a store on pool, and the same behind the cache if there is one.
+func (r *rig) storeOn(pool *pgxpool.Pool) (*pgstore.Store, store.Store) {
+	pg := must(pgstore.New(background, pool))
+	r.add(pg.Close)
+	if r.on != onTiered {
+		return pg, pg
+	}
+	cached := tiered.New(redisstore.NewCache(r.client()), pg)
+	r.caches = append(r.caches, cached)
+	return pg, cached
+}
+
+func (r *rig) guard(opts ...idempotency.Option) *idempotency.Guard {
+	return r.keep(must(idempotency.New(r.store(), idempotency.SharedScope, opts...)))
+}
+
+func (r *rig) keep(g *idempotency.Guard) *idempotency.Guard {
+	r.guards = append(r.guards, g)
+	r.add(func() { _ = g.Close(background) }) // fails only when its context ends
+	return g
 }
 
 // settle waits for the saves that go on after their callers have been answered.
@@ -87,82 +190,4 @@ func (r *rig) settle() {
 	for _, cache := range r.caches {
 		cache.Flush()
 	}
-}
-
-// drive is the function of that name, with the time that it takes to settle.
-func (r *rig) drive(callers int, more func(int, time.Duration) bool, call func(ctx context.Context, who, i int) error) result {
-	start := time.Now()
-	res := drive(callers, more, call)
-	r.settle()
-	res.elapsed = time.Since(start)
-	return res
-}
-
-type setUp func(side) *rig
-
-func (r *rig) guard(st store.Store, opts ...idempotency.Option) grpc.UnaryServerInterceptor {
-	return r.keep(must(idempotency.New(st, idempotency.SharedScope, opts...)))
-}
-
-func (r *rig) keep(g *idempotency.Guard) grpc.UnaryServerInterceptor {
-	r.guards = append(r.guards, g)
-	r.add(func() { _ = g.Close(background) }) // fails only when its context ends
-	return g.UnaryServerInterceptor()
-}
-
-func (r *rig) client(addrs ...string) redis.UniversalClient {
-	rdb := redis.NewUniversalClient(&redis.UniversalOptions{Addrs: addrs})
-	r.add(func() { _ = rdb.Close() })
-	return rdb
-}
-
-func (r *rig) onRedis(s side, addrs ...string) *rig {
-	for _, addr := range addrs {
-		check(r.client(addr).FlushAll(background).Err())
-	}
-	r.replica = func() grpc.UnaryServerInterceptor {
-		if s == baseline {
-			return redisTextbook(r.client(addrs...)).intercept
-		}
-		return r.guard(must(redisstore.New(unused, r.client(addrs...))))
-	}
-	return r
-}
-
-func (w *world) onRedis(s side) *rig { return new(rig).onRedis(s, w.redis().Addr) }
-
-func (w *world) onCluster(s side) *rig {
-	cluster := started(w, &w.clusterServers, func() (*servers.Cluster, error) {
-		return servers.StartCluster(0, "--cluster-node-timeout", "15000")
-	})
-	return new(rig).onRedis(s, cluster.Addrs...)
-}
-
-// proxy returns a way to addr that adds delay to each round trip.
-func (r *rig) proxy(addr string, delay time.Duration) *servers.Proxy {
-	proxy := must(servers.StartProxy(addr))
-	r.add(proxy.Close)
-	proxy.DelayReplies(delay)
-	return proxy
-}
-
-func (w *world) behindProxy(s side, delay time.Duration) (*rig, *servers.Proxy) {
-	r := new(rig)
-	proxy := r.proxy(w.redis().Addr, delay)
-	return r.onRedis(s, proxy.Addr), proxy
-}
-
-func (w *world) onDistantRedis(s side) *rig {
-	r, _ := w.behindProxy(s, time.Millisecond)
-	return r
-}
-
-// inMemory has the textbook design on Redis as its baseline.
-func (w *world) inMemory(s side) *rig {
-	if s == baseline {
-		return w.onRedis(s)
-	}
-	r, st := new(rig), memstore.New(memstore.WithMaxBytes(4<<30))
-	r.replica = func() grpc.UnaryServerInterceptor { return r.guard(st) }
-	return r
 }
