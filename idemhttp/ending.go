@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/idempotency/idempotency/internal/core"
@@ -33,6 +34,8 @@ func (x *exchange) ending(ctx context.Context) error {
 	switch {
 	case x.notExecuted.Load(), x.isRouters():
 		return core.NotExecuted(x.failure())
+	case rec.isBreakage() && (x.panicked.Load() || rec.writer&(panicking|timeout) != 0):
+		return x.notRetryable(x.failure())
 	case rec.isBreakage():
 		return x.failure()
 	case ctx.Err() != nil && (rec.code == 0 || rec.flushed):
@@ -40,16 +43,21 @@ func (x *exchange) ending(ctx context.Context) error {
 		return ctx.Err()
 	}
 	if doubt := x.doubt(); doubt != "" {
-		err := withHTTPStatus(codes.Internal, http.StatusInternalServerError, "idempotency: "+doubt, nil)
-		if x.policy.Retryable.Has(codes.Internal) {
-			return core.OutcomeUnknown(err)
-		}
-		return err
+		return x.notRetryable(withHTTPStatus(codes.Internal, http.StatusInternalServerError, "idempotency: "+doubt, nil))
 	}
 	if rec.code >= http.StatusBadRequest {
 		return x.failure()
 	}
 	return nil
+}
+
+// notRetryable is for an error that may not be the handler's, whose code therefore cannot
+// mean that nothing happened.
+func (x *exchange) notRetryable(err error) error {
+	if x.policy.Retryable.Has(status.Code(err)) {
+		return core.OutcomeUnknown(err)
+	}
+	return err
 }
 
 // isRouters reports whether the response is certainly a router's own, so that no handler has run.

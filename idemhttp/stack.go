@@ -21,6 +21,7 @@ const (
 	ginChain                      // gin's loop over a route's handlers, some of which may have returned
 	ginHook                       // the guard's own route, whose loop has no other handler
 	panicking                     // a deferred function is running because of a panic
+	timeout                       // http.TimeoutHandler, whose 503 may come while the handler is still running
 	recovery                      // gin's or echo's, which hides a panic once the response has begun
 	rendering                     // a method of gin's or echo's that writes a whole response
 	recoverer                     // chi's, whose late 500 a writer such as its logger's swallows
@@ -62,6 +63,8 @@ func kindOf(function, file string) frames {
 		return ginHook
 	case function == "runtime.gopanic":
 		return panicking | userCode
+	case function == "net/http.(*timeoutHandler).ServeHTTP":
+		return timeout
 	case function == "net/http.(*Request).patIndex":
 		return pathValue
 	case function == "net/http.NotFound", function == "net/http.(*redirectHandler).ServeHTTP",

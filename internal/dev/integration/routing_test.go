@@ -18,6 +18,7 @@ import (
 	chimiddleware "github.com/go-chi/chi/v5/middleware"
 	"github.com/labstack/echo/v4"
 	echomiddleware "github.com/labstack/echo/v4/middleware"
+	"google.golang.org/grpc/codes"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/idemhttp"
@@ -422,4 +423,36 @@ func TestEchosErrorsAreStoredIfTheyAreWrittenInTime(t *testing.T) {
 	for range 2 {
 		s.send("POST /orders/7", "k", "").want(t, 402, "run 1")
 	}
+}
+
+func TestAPanicOrATimeoutIsNotARetryableCode(t *testing.T) {
+	var runs atomic.Int32
+	once := func() middleware {
+		return idemhttp.Middleware(newGuard(t, memstore.New(), idempotency.WithRetryableCodes(codes.Internal, codes.Unavailable)))
+	}
+	for _, place := range placements {
+		s := serve(t, protocols[0], place.build(once(), plainApp(func(http.ResponseWriter, *http.Request) { runs.Add(1); panic("bug") }), usual{recovery: true}))
+		for range 2 {
+			s.send("POST /orders/7", "k", "").want(t, 500, "")
+		}
+		if n := runs.Swap(0); n != 1 {
+			t.Errorf("%s: %d runs", place.name, n)
+		}
+	}
+
+	// The handler makes the timeout fire, once it has had its effect.
+	type cancelKey struct{}
+	timed := http.TimeoutHandler(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		runs.Add(1)
+		r.Context().Value(cancelKey{}).(context.CancelFunc)()
+		<-t.Context().Done()
+	}), time.Hour, "")
+	s := serve(t, protocols[0], once()(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		ctx, cancel := context.WithCancel(r.Context())
+		defer cancel()
+		timed.ServeHTTP(w, r.WithContext(context.WithValue(ctx, cancelKey{}, cancel)))
+	})))
+	s.send("POST /orders", "k", "").want(t, 503, "")
+	s.send("POST /orders", "k", "").want(t, 500, "OUTCOME_UNKNOWN")
+	wantEqual(t, "runs behind a timeout", runs.Load(), 1)
 }
