@@ -160,6 +160,21 @@ func TestJSONThatAPanicCutShortIsNoAnswerBehindChisLogger(t *testing.T) {
 	wantEqual(t, "runs", runs.Load(), 1)
 }
 
+func TestAnyPanicIsSeenInsideChisRecoverer(t *testing.T) {
+	var runs atomic.Int32
+	router, once := chi.NewRouter(), idemhttp.Middleware(newGuard(t, memstore.New()))
+	router.Use(chimiddleware.RequestLogger(&chimiddleware.DefaultLogFormatter{Logger: log.New(io.Discard, "", 0)}), chimiddleware.Recoverer)
+	router.Use(authenticate, once)
+	router.Post("/orders", func(w http.ResponseWriter, r *http.Request) {
+		counted(&runs, 201)(w, r)
+		panic("bug")
+	})
+	s := serve(t, protocols[0], router)
+	s.send("POST /orders", "k", "").want(t, 201, "run 1")
+	s.send("POST /orders", "k", "").want(t, 500, "OUTCOME_UNKNOWN")
+	wantEqual(t, "runs", runs.Load(), 1)
+}
+
 func TestCompressedJSONIsWholeAfterAnErrorOfGins(t *testing.T) {
 	var runs atomic.Int32
 	engine := gin.Default()
