@@ -21,11 +21,16 @@ import (
 //
 // method and key are as for [Guard.Inspect]. Cancel refuses a method that is not guarded, or that
 // the guard does not know. It knows each route of package idemhttp, and what [Guard.Check] was
-// given. Without Check, it knows the linked services and the names given to [ForMethod].
+// given. Without Check, it knows the names given to [ForMethod] and every linked service, even
+// one that the program only calls. It also refuses a method that shares its records with one that
+// is not guarded. An operation's policy is read from ForMethod, so give a shorter TTL there and
+// not to [Do]. Under [WithSingleTransaction], a handler that has not reached [Complete] loses to
+// a cancellation, and rolls back.
 //
 // A key that the store has forgotten looks like one that has never run. If the key's age shows
-// that it may be such a key, it becomes unknown instead. A key that this package generated
-// has its age in it. For any other, give [WithFirstSent].
+// that it may be such a key, it becomes unknown instead, and is listed with [CauseForgotten]. A key
+// that was only observed is unknown too, while its note lasts. A key that this package generated
+// is a version 7 UUID, which has its age in it. For any other, give [WithFirstSent].
 func (g *Guard) Cancel(ctx context.Context, scope, method, key string, opts ...CancelOption) (Entry, error) {
 	q := core.Query{Method: method, Key: key, Cancel: true}
 	for _, opt := range opts {
@@ -57,6 +62,10 @@ func (e Entry) Cancelled() bool {
 //
 // It serves gRPC and Connect methods and HTTP routes, but no [Operation] and nothing that has
 // [WithKeyFunc]. It gives out a unary method's response, and never headers or trailers.
+//
+// GetKey lists nothing for an operator. With an age, it holds a free key for one round trip, to
+// learn what the store may have lost. During a tiered.Move, servers that know only the old store
+// then refuse that key as in progress.
 func (g *Guard) KeyService() idempotencyv1.KeyServiceServer { return keyService{guard: g} }
 
 type keyService struct {

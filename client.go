@@ -14,10 +14,17 @@ import (
 // UUID as its key, unless it has one from [ContextWithKey], its metadata or its
 // key field. The key is kept across gRPC's built-in retries and those of any
 // interceptor later in the chain. Placed after go-grpc-middleware's retry, it
-// fails the second attempt instead of making a second key.
+// fails the second attempt instead of making a second key. Two other calls look the
+// same, and fail too: one with no key that an interceptor makes inside a retried call,
+// and one that forwards x-retry-attempt from a call with no key. It cannot notice a
+// loop around the call: give that one key with [ContextWithKey].
+//
+// The key survives a later interceptor that replaces the outgoing metadata, unless
+// the call also has per-call credentials of its own.
 //
 // The UUID holds its date, and each retry says how old it is, so that a server
-// can tell when its store may have forgotten the first attempt.
+// can tell when its store may have forgotten the first attempt. A refusal never
+// resets that age, since a proxy may have sent a copy of the attempt to another server.
 //
 // A call that a guarded handler makes with its own context gets the same key on
 // a rerun. If the rerun cannot be sure that it is the same call, it fails.
@@ -34,6 +41,7 @@ func UnaryClientInterceptor(opts ...Option) grpc.UnaryClientInterceptor {
 // server asks, and never retries a stored answer or a call that has no key. Once
 // a success has shown that a method is not guarded, or any reply that it is under
 // [WithObserveOnly], it stops retrying that method, and says so in [slog.Default].
+// It starts again when a success has the trailer idempotent-final, as a guard's has.
 //
 // To give it this package's options, put a [UnaryClientInterceptor] with them
 // before it in the chain.
@@ -47,7 +55,8 @@ func RetryClientInterceptor(opts ...retry.CallOption) grpc.UnaryClientIntercepto
 // the caller has given one.
 //
 // It does not retry. A retry with the key from [KeyFromError] gets the stream
-// again from its first message.
+// again from its first message. So do not add an interceptor that reopens a stream
+// in the middle: the caller would get the first messages twice.
 func StreamClientInterceptor(opts ...Option) grpc.StreamClientInterceptor {
 	return newClient(opts).InterceptStream
 }

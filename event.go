@@ -40,7 +40,8 @@ const (
 	Waited = Decision(engine.Waited)
 	// TakenOver: an unknown key is being run again.
 	TakenOver = Decision(engine.TakenOver)
-	// Settled: a reconciler or an operator ended the doubt about a key.
+	// Settled: a reconciler or an operator ended the doubt about a key. idemctl is another
+	// process, and prints an audit line of its own.
 	Settled = Decision(engine.Settled)
 	// Resumed: a server is running a call that no caller has come back for. The run then
 	// ends with a Final event, as a call does.
@@ -49,7 +50,8 @@ const (
 	ResumeFailed = Decision(engine.ResumeFailed)
 	// GaveUp: no server will resume the call until an operator has settled it, or its Step.
 	GaveUp = Decision(engine.GaveUp)
-	// Cancelled: a key that had not run was cancelled. See [Guard.Cancel].
+	// Cancelled: a key that had not run was cancelled. See [Guard.Cancel]. One that may have been
+	// forgotten gives LeftUnknown instead, and a failure of the store Refused. None is Final.
 	Cancelled = Decision(engine.CancelledKey)
 	// SaveFailed: how a handler ended could not be recorded, for now or for good.
 	SaveFailed = Decision(engine.SaveFailed)
@@ -64,6 +66,10 @@ const (
 )
 
 // Event is one decision of the guard. It never holds a request or a response.
+//
+// The audit log writes it with the message "idempotency decision", and the fields method, scope,
+// key, decision, why and duration. It adds observed, step, code, reason, cause, needs_operator and
+// error where they apply. The failure log has the same fields.
 type Event struct {
 	Decision Decision
 	// Final marks the event that ends its call.

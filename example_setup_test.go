@@ -5,16 +5,12 @@ import (
 	"log"
 	"net/http"
 	"os"
-	"regexp"
-	"strings"
-	"testing"
 
 	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 
 	"github.com/idempotency/idempotency"
-	"github.com/idempotency/idempotency/internal/dev/rig"
 	"github.com/idempotency/idempotency/store/redisstore"
 )
 
@@ -62,26 +58,4 @@ func Example_client() {
 		log.Fatal(err)
 	}
 	defer conn.Close()
-}
-
-func TestManualsCodeIsCompiled(t *testing.T) {
-	var source []byte
-	for _, file := range []string{
-		"example_setup_test.go", "store/pgstore/example_test.go", "store/tiered/example_test.go",
-		"examples/payments/server.go", "examples/payments/checkout.go",
-	} {
-		source = append(source, must(os.ReadFile(file))...)
-	}
-	compiled := strings.Join(strings.Fields(string(source)), " ")
-	for _, page := range []string{"README.md", "docs/steps.md"} {
-		blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllSubmatch(must(os.ReadFile(page)), -1)
-		rig.WantEqual(t, page+" has code", len(blocks) > 0, true)
-		for _, block := range blocks {
-			for part := range strings.SplitSeq(string(block[1]), "\n\n") {
-				if !strings.Contains(compiled, strings.Join(strings.Fields(part), " ")) {
-					t.Errorf("no example has this code from %s:\n%s", page, part)
-				}
-			}
-		}
-	}
 }

@@ -53,7 +53,6 @@ func servePayments(p *payments, opts ...idempotency.Option) (conn *grpc.ClientCo
 	return conn, guard, func() { _ = conn.Close(); srv.GracefulStop() }
 }
 
-// printCharge makes a charge and prints its receipt, or why it was refused.
 func must[T any](v T, err error) T {
 	if err != nil {
 		panic(err)
@@ -61,6 +60,7 @@ func must[T any](v T, err error) T {
 	return v
 }
 
+// printCharge makes a charge and prints its receipt, or why it was refused.
 func printCharge(conn *grpc.ClientConn, key string, cents int64) {
 	resp, err := pb.NewBankClient(conn).Charge(idempotency.ContextWithKey(context.Background(), key), &pb.Request{Amount: cents})
 	if err != nil {

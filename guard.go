@@ -13,6 +13,8 @@
 // [Step] lets a rerun skip the parts of a handler that have finished, and [Do]
 // guards any function, such as a queue's consumer. Packages idemconnect and
 // idemhttp put the same guard in front of Connect and net/http handlers.
+//
+// The repository's README leads to the manual.
 package idempotency
 
 import (
@@ -123,8 +125,9 @@ func (g *Guard) Ready(ctx context.Context) error {
 	return nil
 }
 
-// Close refuses new keyed calls, stops resuming, and waits for running handlers and for answers
-// that are still being saved. A gRPC server calls [Guard.Shutdown] instead.
+// Close refuses new keyed calls with [ReasonStoreUnavailable], stops resuming, and waits for running
+// handlers and for answers that are still being saved. It has no time limit of its own.
+// A gRPC server calls [Guard.Shutdown] instead.
 //
 // If ctx has a deadline, handlers that are still running are cancelled 5 seconds
 // before it, or with a third of the time left if that is less, so that how they

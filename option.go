@@ -78,11 +78,20 @@ func ForMethod(name string, opts ...Option) Option {
 // WithName keeps a method's records under another name, such as the one that it had
 // before a rename. Methods that share a name share their keys: a call runs once
 // whichever it is sent to, and each replays the answer in its own response type. So
-// their messages must agree on field numbers.
+// their messages must agree on field numbers. Adding or removing the option later
+// makes the method's keys look new.
 //
 // It goes inside [ForMethod]. A method takes a name of the form "/pkg.Service/Method".
 // A service takes "/pkg.Service/*", and each of its methods keeps its last part.
-// Events, metrics, [FromContext] and idemctl use this name. [WithDefaults] leaves it.
+// Events, metrics, [FromContext] and idemctl use this name, and [Guard.Inspect] takes
+// either. [WithDefaults] leaves it.
+//
+// Each method keeps its own policy. Give both the same key field and ignored fields, or a
+// retry may get [ReasonKeyReused].
+//
+// If both methods are linked in, [New] refuses a field number whose type differs, and a stream
+// paired with a unary method. It also refuses one method's name for a whole service, and a
+// name whose own records are kept under a third.
 func WithName(name string) Option {
 	return Option{policy: policy.Name(name)}
 }
@@ -99,7 +108,26 @@ func Off() Option {
 // [FromContext] the call has none. So a step that has [WithUndo] refuses to start, and [WithResume]
 // does nothing. [WithDefaults] takes one method out of a wider scope's observing.
 //
+// Scope and key functions run on the call's goroutine, and their errors and panics are only
+// reported. No reconciler is called, and steps are not reported. HTTP bodies are not held back:
+// the guard copies what the handler reads, and a request that was not read to its end matches
+// any other with its key. [Guard.Ready] still fails while the store is down.
+//
+// Servers share a note of 32 bytes for each recent key, with no answer, scope or key in it. A
+// note never decides a call, so a key that was only observed is new to a server that guards
+// the method. Observing misses these things:
+//
+//   - There are at most 262,144 notes, so a busy service forgets keys before their TTL.
+//     [Stats.EvictedNotes] counts those.
+//   - If the store fails, a call is reported as its key's first. While 1,024 calls wait for the
+//     store, further ones are not reported. [Stats.DroppedObservations] counts both, and HTTP
+//     requests whose key function needed a part of the body that the handler had not read.
+//   - Of two calls that overlap, the one that ends first counts as the first.
+//   - Nothing is reported about crashes, overload, answers that are too large, or a
+//     [WithMaxReruns] above 0.
+//
 // A client that has this option sends keys, and [RetryClientInterceptor] does not retry.
+// Any other client stops retrying at the method's first reply, but retries if that is lost.
 func WithObserveOnly() Option {
 	return policyOption("WithObserveOnly", nil, func(p *policy.Policy) { p.ObserveOnly = true })
 }
@@ -117,14 +145,17 @@ func WithRequiredKey() Option {
 }
 
 // WithTTL sets how long an answer is kept, from completion. After that, the
-// key is new again. The default is 24 hours.
+// key is new again, and a retry that does not give its age runs the handler. So
+// keep it above the slowest retry. A call's steps are kept for as long, from its
+// first attempt. The default is 24 hours.
 func WithTTL(d time.Duration) Option {
 	return Option{policy: policy.TTL("WithTTL", d)}
 }
 
 // WithUnknownTTL sets how long a key that has no answer is kept, and listed, after its
 // owner has stopped. After that, the key is new again. It is never shorter than the TTL.
-// The default is 30 days.
+// The default is 30 days. That is the time that operators have to settle a key, and
+// for which it takes up room in the store.
 //
 // It is also how long a key stays cancelled. See [Guard.Cancel].
 func WithUnknownTTL(d time.Duration) Option {
@@ -195,15 +226,20 @@ func WithRerun() Option {
 //
 // Duplicates on different servers may run the handler at once, and all but one roll
 // back. A handler that succeeds without Complete fails its call with Internal, and
-// leaves its key unknown. The store's transactions must be [store.CreatingTx], as
-// pgstore's are.
+// leaves its key unknown, unless the store cannot take that write. The store's
+// transactions must be [store.CreatingTx], as pgstore's are.
+//
+// From Complete until it ends, a pgstore transaction holds an advisory lock on a 64-bit
+// hash of the key, so it holds up only its own duplicates. Servers with and without the
+// option can share a table. Under package tiered, an answer reaches the cache with its
+// first replay.
 func WithSingleTransaction() Option {
 	return policyOption("WithSingleTransaction", nil, func(p *policy.Policy) { p.SingleTransaction = true })
 }
 
 // WithMaxReruns sets how often an unknown key may be run again, under [WithRerun]
-// or [WithReconcile]. A call that still breaks is then left for an operator. By
-// default there is no limit.
+// or [WithReconcile]. A call that still breaks is then left for an operator. An
+// attempt that ends with [NotExecuted] does not count. By default there is no limit.
 func WithMaxReruns(n int) Option {
 	var err error
 	if n < 0 || n > math.MaxInt32-1 {
@@ -225,7 +261,8 @@ func WithReconcile[Req any](fn func(ctx context.Context, req Req) (Verdict, erro
 
 // WithRejectDuplicates answers a repeat of a success with AlreadyExists and
 // [ReasonDuplicate], with the first response as a status detail. Errors are
-// still replayed.
+// still replayed. Details travel in trailers, which many clients and proxies cap at
+// 8 KiB, so this suits small responses. The repeat of a stream gets no messages.
 func WithRejectDuplicates() Option {
 	return policyOption("WithRejectDuplicates", nil, func(p *policy.Policy) { p.RejectDuplicates = true })
 }
@@ -243,6 +280,10 @@ func WithKeyFunc[Req any](fn func(ctx context.Context, req Req) (string, error))
 // as AIP-155's "request_id", as well as from metadata; if they disagree, the
 // call is refused. A client fills an empty field in a copy of the request.
 // Given for many methods, it applies to those that have the field.
+//
+// A Go client must know of the field too, from this option or the .proto file. Otherwise
+// it sends a random key beside the field's, and is refused. Changing the field can give a
+// retry that spans the deploy [ReasonKeyReused].
 func WithKeyField(name string) Option {
 	return Option{policy: policy.KeyField("WithKeyField", name)}
 }
@@ -250,7 +291,10 @@ func WithKeyField(name string) Option {
 // WithIgnoredFields leaves fields that may differ between retries out of the
 // fingerprint. A path such as "meta.sent_at" may pass through messages and
 // lists. It replaces a wider scope's list. Given for many methods, each path
-// applies to those that have it.
+// applies to those that have it. Changing the list can give a retry that spans
+// the deploy [ReasonKeyReused].
+//
+// On a client, it names the fields that may differ when a rerun repeats a handler's call.
 func WithIgnoredFields(paths ...string) Option {
 	return Option{policy: policy.IgnoredFields("WithIgnoredFields", paths)}
 }

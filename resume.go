@@ -28,8 +28,9 @@ import (
 // settle. When that step is settled, it goes on by itself.
 //
 // WithResume goes inside a [ForMethod] that names one unary method or one [Operation], and
-// needs [WithEncryption]. A request of more than 64 KiB is refused. A gRPC or Connect call
-// that has no key gets a random one, so that it ends too.
+// needs [WithEncryption]. [Do] then takes no options of its own, since a server that resumes
+// the call would lack them. A request of more than 64 KiB gets InvalidArgument, and does not run.
+// A gRPC or Connect call that has no key gets a random one, so that it ends too.
 func WithResume[Req, Resp any](fn func(ctx context.Context, scope string, req Req) (Resp, error)) Option {
 	encode := policy.NewRequestFunc("WithResume", func(_ context.Context, req Req) ([]byte, error) {
 		body := encodeResult(req)
@@ -87,7 +88,8 @@ func (c *config) resumables(g *core.Guard) (map[string]engine.Resumable, error) 
 // opts are its options, such as [WithRerun] or [WithReconcile]. Only success finishes it: a
 // definite error counts as [NotExecuted]. Until then the caller gets Unavailable, and the
 // call is resumed, retried or left for an operator, as its policy says. fn's context has the
-// values of the one that Step was given, but not its deadline or cancellation.
+// values of the one that Step was given, but not its deadline or cancellation. In a resumed
+// run it has the same time limit as the handler.
 //
 // A step with an undo refuses to start in a call that has no key, and inside another step.
 func WithUndo[T any](fn func(ctx context.Context, result T) error, opts ...Option) Option {

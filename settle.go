@@ -155,7 +155,8 @@ func (g *Guard) InspectID(ctx context.Context, id string) (Entry, error) {
 
 // UnknownKeys lists the keys whose outcome is unknown, in no order, and ends
 // after the first error. It reads the store a page at a time, as the loop goes
-// on, and keys may be settled meanwhile.
+// on, and keys may be settled meanwhile. Unknown steps are listed too, with Step
+// set. Give [Succeeded] the step's own result for those.
 func (g *Guard) UnknownKeys(ctx context.Context) iter.Seq2[Entry, error] {
 	return func(yield func(Entry, error) bool) {
 		for e, err := range g.core.Engine.Unknown(ctx) {

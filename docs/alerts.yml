@@ -1,5 +1,5 @@
 # Prometheus rules for the metrics of package idemotel.
-# metrics.md explains the metrics, and operations.md what to do about each alert.
+# metrics.md explains the metrics, and operations.md has the runbook.
 #
 # The rules that fire on one event have a second half, "unless ... offset", for
 # an event that came before a new server's first scrape. It looks back over a day,

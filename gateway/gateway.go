@@ -16,15 +16,18 @@ import (
 //   - The key in Idempotency-Key or Grpc-Metadata-Idempotency-Key is forwarded,
 //     quoted or not. One that gRPC cannot carry is refused with 400.
 //   - A GET, HEAD or OPTIONS has its key removed, so it never gets a stale replay.
+//     That includes a key that a header matcher makes, but not one that a
+//     [runtime.WithMetadata] annotator returns: have yours skip those methods.
 //   - A replayed response or error has "Idempotent-Replayed: true".
 //   - A reused key is 422, a call in progress 409 with Retry-After, and a store
-//     that is down or a server that is overloaded 503 with Retry-After. Other
-//     refusals have the usual status of their gRPC code, so a missing or
-//     malformed key is 400.
+//     that is down or a server that is overloaded 503 with Retry-After. A cancelled
+//     key is 410. Other refusals have the usual status of their gRPC code, so a
+//     missing or malformed key is 400. The reason is in Idempotent-Reason.
 //
 // Header matchers and an error handler may be given before or after it. The
 // error handler gets every error unchanged and writes the body. Its status is
-// replaced only if it is the usual one for the gRPC code.
+// replaced only if it is the usual one for the gRPC code, and its own Retry-After
+// stands. Forward-response options run after Idempotent-Replayed is set.
 //
 // Register services with Register…Handler, Register…HandlerFromEndpoint or
 // Register…HandlerClient. Register…HandlerServer skips interceptors, and so the

@@ -29,7 +29,14 @@ import (
 // a key is refused with [idempotency.ReasonKeyInvalid].
 //
 // For a call that has a key, earlier interceptors get a [connect.AnyResponse] that
-// is not a *[connect.Response]; its Any method gives the message.
+// is not a *[connect.Response]; its Any method gives the message. Headers that they
+// set are not stored. What the handler sets on its response, on its error's Meta and on
+// its CallInfo is. With an error, the caller finds the trailers in Meta.
+//
+// In a call that has a key, an error with a gRPC status keeps its code, as those of
+// [idempotency.Permanent] and [idempotency.Step] do. With no key, Connect sends any
+// error that is not its own as unknown. The handler does not see the key in its
+// request's headers, so it can pass the request on.
 //
 // It panics if guard is nil.
 func NewInterceptor(guard *idempotency.Guard) connect.Interceptor {

@@ -7,6 +7,12 @@
 // It uses only the OpenTelemetry API; the program chooses the SDK and the
 // exporter. No key or scope is ever an attribute. docs/metrics.md lists the
 // metrics, and docs/alerts.yml has Prometheus rules for them.
+//
+// A step in doubt leaves its call unknown, so idempotency.unknown counts it once, as
+// the call: with the cause "doubt" if it needs an operator, and otherwise "error". An
+// observed call is in no other series of keyed calls, and its store calls are not
+// timed. Nor is [idempotency.Complete], which is the handler's own write. A locked
+// record, or a caller that has left, is not counted as an error of the store's.
 package idemotel
 
 import (

@@ -13,7 +13,8 @@ import (
 const bulkHelp = `In place of SCOPE METHOD KEY, give one or more filters to act on every unknown key
 that meets them all. It lists the keys, asks once, and prints an audit line for
 each. A key that has changed since, or cannot be released yet, is skipped. Try
---dry-run first, and give --until so that no later key can slip in.
+--dry-run first, and give --until so that no later key can slip in. It stops at the
+first failure of the store; run it again to settle the rest.
 
 Filters pick calls and leave their steps alone; with --method and --step, they pick
 that step and no call. resolve skips a key that has steps inside it, and release

@@ -41,6 +41,9 @@ The method is checked against the descriptor set. Options that the servers give 
 Go cannot be seen from here: make sure that they guard the method. Under WithName,
 METHOD is the name of the records, and --response-of is the method itself.
 
+Prefer the servers' KeyService during a tiered.Move, since idemctl sees one store, and on
+Redis, where only a running server can put a lost cancellation back.
+
 ` + timeHelp + "\n\n" + keysHelp,
 		Example: `  idemctl cancel shop pay.Payments/Charge order-17 -d api.binpb --first-sent '20m ago'
   idemctl cancel orders /orders/ship msg-4 --operation --first-sent 08:10 --ttl 72h`,

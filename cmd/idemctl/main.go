@@ -1,5 +1,6 @@
 // Command idemctl lists, inspects and settles idempotency keys, and looks after
-// the Redis or PostgreSQL that holds them. docs/idemctl.md is its manual.
+// the Redis or PostgreSQL that holds them. Its help text is its reference, and
+// docs/operations.md is the runbook.
 package main
 
 import (
@@ -54,15 +55,22 @@ keeps a password out of the process list:
     Sentinel        redis://sentinel:26379?master_name=main&password=...
   IDEMCTL_POSTGRES  postgres://user:password@host/db, or "host=... dbname=..."
 
-Either flag sets both variables aside. Given both stores, PostgreSQL decides and
-Redis is taken to be its cache.
+Percent-encode any @ / ? # % & in a URL's password. With Sentinel, a password before
+the host is the sentinel's own. Either flag sets both variables aside. Given both
+stores, PostgreSQL decides and Redis is taken to be its cache. During a tiered.Move,
+run idemctl on each store in turn; in the old one, moved keys show as running.
+
+METHOD is /pkg.Service/Method, pkg.Service/Method or pkg.Service.Method, or an
+operation such as /orders/ship. Any other name goes in double quotes: '"ship"'.
 
 A scope, key or step with unusual characters is printed in double quotes, with Go's
-escapes. To give it back, keep those quotes: '"line\nbreak"'.
+escapes. To give it back, keep those quotes: '"line\nbreak"'. A script can pass on
+what --json gives as it is. A nested step is outer/inner, with %2F and %25 for a slash
+and a percent sign in a name.
 
 Exit codes:
   0  success
-  1  the store failed or could not be reached
+  1  the store failed or could not be reached; show tells whether a change was made
   2  bad arguments, files or encryption keys, or no way to ask for confirmation
   3  show: there is no record; release, resolve: a key is not unknown or has
      changed, or none meets the filters; cancel: the key was not cancelled

@@ -52,8 +52,10 @@ Filters go only with --code, since a response belongs to one call.
 
 ` + keysHelp + `
 
-The keys are tried on other answers in the store first, so that a wrong or
-missing key is refused.`,
+The keys are tried on up to 200 other answers first. The first key must open one, and
+each encrypted one must open with some key. With no keys, none may be encrypted.
+--skip-key-check overrides that, as you may need to in an empty store, early in a
+rotation, or where services with different keys share a store.`,
 		Example: `  idemctl resolve shop pay.Payments/Charge order-17 -d api.binpb --response '{"id": "ch_1"}'
   idemctl resolve shop pay.Payments/Charge order-17 -d api.binpb --response @charge.json
   idemctl resolve shop pay.Payments/Charge order-17 --code FailedPrecondition --message 'card declined'

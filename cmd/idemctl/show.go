@@ -26,7 +26,11 @@ If servers resume the call, show how often they have, and whether they have give
 If it is being undone, show the error that it is to end with. An undo that has begun
 is listed as the step NAME%undo.
 
-A response is printed as JSON if a descriptor set gives its type.
+A response is printed as JSON if a descriptor set gives its type. A stored request is
+never printed. A result type reads as in Go, with {"id":string,"note"?:string} for an
+object whose note may be left out. bytes is base64, time is RFC 3339, and any is not
+checked. Under --json, a failed or cancelled key has the state "done", with "failed"
+and "cancelled" beside it.
 
 ` + targetHelp + "\n\n" + keysHelp,
 		Example: `  idemctl show shop pay.Payments/Charge order-17 -d api.binpb

@@ -97,7 +97,7 @@ func TestGrpcurl(t *testing.T) {
 	t.Parallel()
 	servertest.Binary(t, "grpcurl")
 	eachMishap(t, func(t *testing.T, m *mishap, slow bool) {
-		script := strings.ReplaceAll(documented(t, "languages.md", "sh"), "localhost:50051", m.addr)
+		script := strings.ReplaceAll(documented(t, "clients.md", "sh"), "localhost:50051", m.addr)
 		attempt := func(wantSuccess bool, wants ...string) {
 			t.Helper()
 			out, err := runClient(t, "sh", "-c", script)
@@ -133,7 +133,7 @@ func TestPython(t *testing.T) {
 	}
 	descriptors := writeDescriptors(t)
 	eachMishap(t, func(t *testing.T, m *mishap, _ bool) {
-		out, err := runClient(t, python(), "testdata/client.py", m.addr, descriptors, documented(t, "languages.md", "json"))
+		out, err := runClient(t, python(), "testdata/client.py", m.addr, descriptors, documented(t, "clients.md", "json"))
 		if err != nil {
 			t.Fatalf("%v:\n%s", err, out)
 		}
@@ -152,8 +152,8 @@ func TestKeyServiceWithGrpcurl(t *testing.T) {
 	}
 	wantText(t, run("cancel.md", "older than the store", "90s"), "KEY_STATE_UNKNOWN")
 	wantText(t, run("cancel.md", "delayed", "0s"), "KEY_STATE_CANCELLED")
-	wantText(t, run("languages.md", "delayed", ""), "FailedPrecondition", "was cancelled")
-	run("languages.md", "paid", "")
+	wantText(t, run("clients.md", "delayed", ""), "FailedPrecondition", "was cancelled")
+	run("clients.md", "paid", "")
 	wantText(t, run("cancel.md", "paid", "90s"), "KEY_STATE_SUCCEEDED", onlyEntry(t, l))
 }
 

@@ -1,10 +1,3 @@
-// Package fingerprint hashes what a protobuf message means.
-//
-// The hash is taken over the wire format, put in a canonical order. A field
-// looks the same on the wire whether or not this build knows it, so two builds
-// in a rolling deploy agree. The exception, a zero that a client wrote out, is
-// left to [Sum.Matches]. Any change to the digests needs a new fingerprint
-// version in the record format.
 package fingerprint
 
 import (

@@ -41,7 +41,9 @@ func WithTable(name string) Option {
 }
 
 // WithSweepInterval sets the pause between background runs of [Store.Sweep].
-// The default is a minute, and zero turns them off.
+// The default is a minute, and zero turns them off, for a scheduled job that
+// calls Sweep instead. A sweep also moves into its record any answer that a
+// handler committed just before its server died, so that it expires at its own TTL.
 func WithSweepInterval(d time.Duration) Option {
 	return func(c *config) { c.sweepInterval = d }
 }

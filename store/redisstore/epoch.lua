@@ -1,5 +1,5 @@
 -- One store's epoch check or heartbeat, on the marker KEYS[1]. heartbeat.go describes
--- the arguments and the replies, and docs/redis-protocol.md the marker's fields.
+-- the arguments and the replies, and doc.go the marker's fields.
 local key, call = KEYS[1], redis.call
 local name, epoch, stamp, acked, evictions = unpack(ARGV, 1, 5)
 local lifetime, silence, survivorPause, maxClockStep = 30 * 24 * 3600 * 1000, 10000, 1000, 1000

@@ -108,7 +108,7 @@ func TestNewRefusesAServerOnWhichItCouldNotNoticeALoss(t *testing.T) {
 
 // leastACL returns the rules that the manual gives.
 func leastACL(t *testing.T) []string {
-	page, err := os.ReadFile("../../docs/stores.md")
+	page, err := os.ReadFile("../../docs/redis.md")
 	must(t, err)
 	_, rules, _ := strings.Cut(string(page), "ACL SETUSER app on >PASSWORD")
 	rules, _, _ = strings.Cut(rules, "```")

@@ -61,7 +61,10 @@ func WithEvictionRisk() Option {
 // WithReplicas makes claims and answers count only once n replicas have them,
 // so that promoting one of those replicas loses none. It costs a round trip and
 // the replication delay for each. While fewer than n replicas answer, new keys
-// are refused. The default is 0.
+// are refused, so give each master n + 1. The default is 0.
+//
+// Redis does not wait for replicas when a slot moves, so a failover just after
+// resharding can still lose records.
 func WithReplicas(n int) Option {
 	return func(c *config) { c.replicas = n }
 }
@@ -70,6 +73,8 @@ func WithReplicas(n int) Option {
 // recent writes, to put them back if Redis loses them. The default is 64 MiB.
 // Three quarters hold the newest answers. An eighth holds the identities of
 // older ones, whose retries get RESULT_LOST after a loss, and an eighth claims.
+// Redis takes all servers' records back on one thread, so with many servers, less
+// memory means a shorter wait for new keys.
 //
 // With 0 the store puts nothing back, and does not wait for other servers to do
 // so. That is for tests that flush Redis in order to use their keys again.

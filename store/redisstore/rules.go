@@ -7,7 +7,7 @@ import (
 	"github.com/idempotency/idempotency/store"
 )
 
-// This file has the decisions of docs/redis-protocol.md that a store makes by
+// This file has the decisions of the protocol in doc.go that a store makes by
 // itself, as pure functions. Those that stores share are in epoch.lua.
 
 const (

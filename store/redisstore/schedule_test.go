@@ -22,7 +22,7 @@ var (
 // schedule disturbs a fleet under load with seeded events that overlap. The seed fixes
 // the dice for the events, but not how the goroutines interleave.
 //
-// It keeps to the assumptions of docs/redis-protocol.md: some server that has been in
+// It keeps to the assumptions in doc.go: some server that has been in
 // touch for a while always stays so, unless all stop together, and a loss that leaves
 // no lasting sign is not hidden by another before that server's next heartbeat.
 type schedule struct {

@@ -2,7 +2,8 @@ package tiered
 
 import "time"
 
-// Option configures [New].
+// Option configures [New]. No caller waits for an answer to be copied to the cache,
+// until 1,024 copies or 16 MiB are under way.
 type Option func(*config)
 
 type config struct {

@@ -16,8 +16,8 @@ func read(t *testing.T, path string) string {
 
 func TestDocsShowTheCodeThatRuns(t *testing.T) {
 	for _, tc := range []struct{ page, snippet, file string }{
-		{"stores.md", "(?m)^\\|.*sqlx.*\\| `(.+)` \\|$", "sql_test.go"},
-		{"stores.md", "(?m)^\\| GORM.*\\| `(.+)` \\|$", "sql_test.go"},
+		{"commit.md", "(?m)^\\|.*sqlx.*\\| `(.+)` \\|$", "sql_test.go"},
+		{"commit.md", "(?m)^\\| GORM.*\\| `(.+)` \\|$", "sql_test.go"},
 		{"http.md", "(?m)^\\| \\w+ \\| `(server.+?)` \\|", "routing_test.go"},
 		{"http.md", "(?s)```go\n(e.POST.+?)```", "routing_test.go"},
 		{"http.md", "(?s)```go\n((?:func|type) .+?)```", "recipes_test.go"},

@@ -26,14 +26,14 @@ const (
 var heavy = regexp.MustCompile("jackc/|grpc-gateway|opentelemetry|prometheus|miniredis|cobra|connectrpc|httpsnoop")
 
 func TestAsAUser(t *testing.T) {
-	servertest.Slow(t, "builds three programs")
+	servertest.Slow(t, "builds several programs")
 	servertest.Binary(t, "git")
 	bin := t.TempDir()
 	env := append(publish(t), "GOBIN="+bin)
 
 	t.Run("import", func(t *testing.T) {
 		user := shell{t, t.TempDir(), env}
-		check(t, os.CopyFS(user.dir, os.DirFS("testdata")))
+		check(t, os.CopyFS(user.dir, os.DirFS("testdata/shop")))
 		user.run("go", "mod", "init", "shop")
 		user.run("go", "get", module+"@"+version, module+"/store/redisstore@"+version)
 		user.run("go", "install")
@@ -70,7 +70,7 @@ func TestAsAUser(t *testing.T) {
 		}
 	})
 
-	t.Run("tutorial", func(t *testing.T) { followTutorial(t, env) })
+	t.Run("tutorials", func(t *testing.T) { followTutorials(t, env) })
 
 	for adapter, own := range map[string]string{"idemconnect": "connectrpc.com/connect", "idemhttp": "github.com/felixge/httpsnoop"} {
 		t.Run(adapter, func(t *testing.T) {
@@ -101,7 +101,7 @@ func TestAsAUser(t *testing.T) {
 // environment in which the go command fetches the module from there, and its
 // dependencies from the real module cache, which it only reads.
 func publish(t *testing.T) []string {
-	root, err := filepath.Abs("../../..")
+	root, err := filepath.Abs(repository)
 	check(t, err)
 	servertest.DependOnTree(t, root)
 

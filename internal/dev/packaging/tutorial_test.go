@@ -3,7 +3,6 @@ package packaging_test
 import (
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -11,32 +10,43 @@ import (
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
 )
 
-var fencedBlock = regexp.MustCompile("(?s)```(go|console)\n(.*?)```")
-
-// followTutorial saves each file that the tutorial gives, and checks each output
-// that it shows.
-func followTutorial(t *testing.T, env []string) {
-	page, err := os.ReadFile("../../../docs/tutorial.md")
-	check(t, err)
-	user := shell{t, t.TempDir(), append(slices.Clip(env), "REDIS_ADDR="+servertest.Redis(t).Addr)}
+func followTutorials(t *testing.T, env []string) {
+	user := shell{t, t.TempDir(), env}
 	user.run("go", "mod", "init", "shop")
 	user.run("go", "get", module+"@"+version)
-
-	runs := 0
-	for _, block := range fencedBlock.FindAllStringSubmatch(string(page), -1) {
-		kind, text, file := block[1], block[2], "setup.go"
-		if strings.Contains(text, "func main()") {
-			file = "main.go"
-		}
-		if kind == "go" {
-			check(t, os.WriteFile(filepath.Join(user.dir, file), []byte(text), 0o600))
-			continue
-		}
-		_, output, _ := strings.Cut(text, "\n")
-		wantText(t, user.run("go", "run", "-mod=mod", "."), output)
-		runs++
+	with := func(t *testing.T, variable string) shell {
+		return shell{t, user.dir, append(slices.Clip(env), variable)}
 	}
-	if runs != 3 {
-		t.Errorf("the tutorial has %d runs, want 3", runs)
+
+	t.Run("guard in memory", func(t *testing.T) { follow(with(t, "REDIS_ADDR="), "guard.md") })
+	t.Run("guard on Redis", func(t *testing.T) { follow(with(t, "REDIS_ADDR="+servertest.Redis(t).Addr), "guard.md") })
+	t.Run("PostgreSQL", func(t *testing.T) {
+		onPostgres := with(t, "DATABASE_URL="+servertest.Postgres(t).URL)
+		follow(onPostgres, "commit.md")
+		follow(onPostgres, "checkout.md")
+	})
+}
+
+// follow saves a page's program, and checks the output of each command in its console blocks.
+func follow(user shell, name string) {
+	t, runs := user.t, 0
+	for _, b := range readPage(t, filepath.Join(repository, "docs", name)).blocks {
+		switch {
+		case strings.HasPrefix(b.code, "package main"):
+			check(t, os.WriteFile(filepath.Join(user.dir, "main.go"), []byte(b.code), 0o600))
+			user.run("go", "build", "-mod=mod", ".")
+		case b.language == "console":
+			for _, session := range strings.Split(b.code, "$ ")[1:] {
+				command, want, _ := strings.Cut(session, "\n")
+				// This links the program once, and not for each command.
+				if got := user.run("sh", "-c", strings.Replace(command, "go run .", "./shop", 1)); got != want {
+					t.Errorf("%s: %s printed\n%swant\n%s", name, command, got, want)
+				}
+				runs++
+			}
+		}
+	}
+	if runs == 0 {
+		t.Errorf("%s runs nothing", name)
 	}
 }

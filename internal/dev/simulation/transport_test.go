@@ -21,7 +21,7 @@ import (
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 )
 
-// Names from docs/wire.md.
+// Names from docs/clients.md.
 const (
 	ageHeader    = "idempotency-age-ms"
 	finalTrailer = "idempotent-final"
