@@ -2,10 +2,8 @@ package idempotency_test
 
 import (
 	"bytes"
-	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"testing"
 
 	"google.golang.org/grpc/codes"
@@ -119,38 +117,4 @@ func TestEncryptedAnswerIsBoundToItsIdentity(t *testing.T) {
 		a.WantLost("moved", store.Done, rig.AddChecksum("moved", rig.StripChecksum(r.Record("encrypted").Data)))
 		r.WantRuns(2)
 	})
-}
-
-func TestRequestsThatDifferOnlyInAnUnexportedFieldDoNotShareAnAnswer(t *testing.T) {
-	guard, err := idempotency.New(memstore.New(), idempotency.SharedScope)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = guard.Close(context.Background()) })
-	runs := 0
-	do := func(request any) (int, error) {
-		op := idempotency.Operation{Scope: "shop", Name: "/orders/pay", Key: "k", Request: request}
-		return idempotency.Do(t.Context(), guard, op, func(context.Context) (int, error) { runs++; return runs, nil })
-	}
-	type payment struct {
-		Order string
-		cents int
-	}
-	if _, err := do(payment{"a", 5}); err == nil || !strings.Contains(err.Error(), "field cents") || idempotency.IsFinal(err) || runs != 0 {
-		t.Fatalf("got %v after %d runs, want an error that names the field and keeps the message", err, runs)
-	}
-
-	// A field that is zero or tagged leaves the fingerprint as it is without that field.
-	type tagged struct {
-		Order string
-		cents int `json:"-"`
-	}
-	for _, request := range []any{struct{ Order string }{"a"}, payment{"a", 0}, tagged{"a", 5}} {
-		if got, err := do(request); got != 1 || err != nil {
-			t.Errorf("%+v got %d, %v", request, got, err)
-		}
-	}
-	if got, err := do(payment{"a", 7}); err == nil || runs != 1 {
-		t.Errorf("another request got %d, %v after %d runs", got, err, runs)
-	}
 }

@@ -54,9 +54,6 @@ func (e encoder) append(b []byte, n *node, v reflect.Value) ([]byte, error) {
 	case n.unwritable != nil:
 		return nil, n.unwritable
 	}
-	if err := e.checkUnexported(n, v); err != nil {
-		return nil, err
-	}
 	if m := e.marshalerOf(n, v); m != nil {
 		return e.appendMarshaler(b, n, m)
 	}
@@ -92,23 +89,6 @@ func (e encoder) append(b []byte, n *node, v reflect.Value) ([]byte, error) {
 	default:
 		return e.appendAny(b, v.Elem())
 	}
-}
-
-var errUnexported = errors.New("it is unexported and holds data, so requests that differ in it would look the same; " +
-	"export it, or tag it `json:\"-\"` if it does not count")
-
-// checkUnexported fails for a request that has data in a field that JSON leaves out.
-func (e encoder) checkUnexported(n *node, v reflect.Value) error {
-	if !e.request {
-		return nil
-	}
-	for _, m := range n.unexported {
-		field, err := v.FieldByIndexErr(m.index) // fails at a nil embedded pointer
-		if err == nil && !field.IsZero() && !isEmpty(field) {
-			return inField("."+m.goName, errUnexported)
-		}
-	}
-	return nil
 }
 
 func appendJSON(b []byte, v any) ([]byte, error) {

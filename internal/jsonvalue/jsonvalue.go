@@ -52,9 +52,7 @@ func Marshal(v any) ([]byte, error) {
 
 // MarshalRequest returns JSON that is only to be compared, never read back. So it
 // also takes interfaces, and types that have a marshaler but no unmarshaler. It
-// fails, naming the field, if JSON would leave out a part of v. That includes an
-// unexported field that is not zero or empty, unless it is tagged `json:"-"`, is a lock,
-// or belongs to a protobuf message or to a type with its own marshaler.
+// fails, naming the field, if JSON would leave out a part of v.
 //
 // Values that differ give different JSON, with the exceptions of "equal" and these,
 // which stored fingerprints depend on: the type inside an interface does not count,

@@ -1,7 +1,6 @@
 package jsonvalue_test
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -15,7 +14,6 @@ import (
 	"time"
 
 	opaquepb "google.golang.org/protobuf/cmd/protoc-gen-go/testdata/nameclash/test_name_clash_opaque3"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/dynamicpb"
 	"google.golang.org/protobuf/types/known/structpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -287,55 +285,6 @@ func TestRequests(t *testing.T) {
 	} {
 		_, err := jsonvalue.MarshalRequest(v)
 		wantError(t, want, err, want)
-	}
-}
-
-func TestARequestWithDataInAnUnexportedFieldIsRefused(t *testing.T) {
-	type (
-		cents int
-		Money struct {
-			Currency string
-			cents    int
-		}
-		Stamp struct {
-			time.Time
-			zone string
-		}
-		locked struct {
-			sync.Mutex
-			N    int
-			rw   *sync.RWMutex
-			seen map[string]bool
-		}
-	)
-	now := time.Unix(0, 0).UTC()
-	for want, v := range map[string]any{
-		"field cents: it is unexported": Money{"EUR", 5},
-		`field ["a"][0].cents: it is`:   map[string]any{"a": []*Money{{"EUR", 5}}},
-		"field Money.cents: it is":      struct{ *Money }{&Money{"EUR", 5}},
-		"field Price.cents: it is": struct {
-			Price Money `json:",omitzero"`
-		}{Money{cents: 5}},
-		"field zone: it is unexported": Stamp{now, "CET"},
-		"field Stamp.zone: it is":      struct{ Stamp }{Stamp{now, "CET"}},
-		"field seen: it is unexported": &locked{seen: map[string]bool{"a": true}},
-		"field Of.cents: it is": struct{ Of any }{struct {
-			N int
-			cents
-		}{1, 5}},
-	} {
-		_, err := jsonvalue.MarshalRequest(v)
-		wantError(t, want, err, want)
-	}
-
-	held, sized := &locked{N: 1, rw: new(sync.RWMutex), seen: map[string]bool{}}, &testpb.Request{Amount: 5}
-	held.Lock()
-	defer held.Unlock()
-	proto.Size(sized) // which fills in its unexported fields
-	for _, v := range []any{Money{"EUR", 0}, struct{ *Money }{}, Stamp{now, ""}, struct{ time.Time }{time.Now()}, held, []any{sized, big.NewInt(5), time.Now()}} {
-		if got, err := jsonvalue.MarshalRequest(v); !bytes.Equal(got, must(json.Marshal(v))) {
-			t.Errorf("%T is written as %s, %v, which is not what stored fingerprints are of", v, got, err)
-		}
 	}
 }
 

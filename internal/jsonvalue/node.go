@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math/big"
 	"reflect"
-	"slices"
 	"sync"
 	"time"
 )
@@ -20,9 +19,6 @@ type node struct {
 	key, elem *node
 	length    int      // of an array
 	members   []member // of an object
-	// unexported has the fields that JSON leaves out although nobody has said so. Only
-	// their goName and index are set.
-	unexported []member
 
 	marshaler   bool // typ or its pointer has MarshalJSON or MarshalText
 	unmarshaler bool // the same for UnmarshalJSON or UnmarshalText
@@ -129,7 +125,6 @@ func (b builder) node(t reflect.Type) *node {
 	if n.marshaler {
 		n.skipsFields = n.skipsFields || n.unwritable != nil
 		n.unwritable, n.unreadable = b.marshalerProblems(n)
-		n.unexported = b.unseenByMarshaler(n)
 	}
 	return n
 }
@@ -173,20 +168,6 @@ func (b builder) marshalerProblems(n *node) (unwritable, unreadable error) {
 	default:
 		return nil, nil
 	}
-}
-
-// unseenByMarshaler returns the unexported fields that n's marshaler cannot write, because it
-// is promoted from an embedded field. A type's own marshaler is trusted to write what counts.
-func (b builder) unseenByMarshaler(n *node) []member {
-	embedded, promoted := promotedMarshaler(n.typ)
-	if !promoted {
-		return nil
-	}
-	unseen := slices.DeleteFunc(n.unexported, func(m member) bool { return m.index[0] == embedded.Index[0] })
-	for _, m := range b.node(pointee(embedded.Type)).unexported {
-		unseen = append(unseen, member{goName: embedded.Name + "." + m.goName, index: slices.Concat(embedded.Index, m.index)})
-	}
-	return unseen
 }
 
 // firstProblem returns the first reason why a part of n would not come back equal.

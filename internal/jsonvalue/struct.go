@@ -66,17 +66,14 @@ func (b builder) addMembers(n *node, parent member, chain []reflect.Type) (direc
 		if f.Name == "XXX_unrecognized" { // the unknown fields of a legacy protobuf message
 			tag = ",omitempty"
 		}
+		if isSkipped(f, tag) {
+			n.skipsFields = true
+			continue
+		}
 		options := strings.Split(tag, ",")
 		m := member{
 			goName: strings.TrimPrefix(parent.goName+"."+f.Name, "."), index: slices.Concat(parent.index, f.Index), viaPointer: parent.viaPointer,
 			omitEmpty: slices.Contains(options[1:], "omitempty"), omitZero: slices.Contains(options[1:], "omitzero"),
-		}
-		if isSkipped(f, tag) {
-			n.skipsFields = true
-			if tag != "-" && f.Name != "_" && !n.message && !isLock(f.Type) && !isLock(chain[len(chain)-1]) {
-				n.unexported = append(n.unexported, member{goName: m.goName, index: m.index})
-			}
-			continue
 		}
 		m.name = validName.FindString(options[0])
 		if m.name == "" && f.Anonymous && pointee(f.Type).Kind() == reflect.Struct {
@@ -130,12 +127,6 @@ func (b builder) addEmbedded(n *node, m member, f reflect.StructField, chain []r
 // isSkipped reports whether encoding/json leaves the field out.
 func isSkipped(f reflect.StructField, tag string) bool {
 	return tag == "-" || !f.IsExported() && (!f.Anonymous || pointee(f.Type).Kind() != reflect.Struct)
-}
-
-// isLock reports whether t is one of sync's types that hold no data, or a pointer to one.
-func isLock(t reflect.Type) bool {
-	t = pointee(t)
-	return t.PkgPath() == "sync" && slices.Contains([]string{"Mutex", "RWMutex", "Once", "WaitGroup"}, t.Name())
 }
 
 func pointee(t reflect.Type) reflect.Type {
