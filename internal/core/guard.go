@@ -73,7 +73,8 @@ func (g *Guard) Serve(ctx context.Context, in Call, h wire.Headers) (_ Reply, gu
 	}
 	if outer := engine.AttemptFrom(ctx); outer != nil && outer.Method == in.Policy.RecordName() {
 		st := status.New(codes.Internal, "idempotency: the server has two guards on this method; install the interceptor once")
-		return Reply{Answer: Answer{Status: st}, notExecuted: true}, true
+		// Another request comes from the handler itself, which may have had its effect.
+		return Reply{Answer: Answer{Status: st}, notExecuted: sameRequest(outer.Work.(*call).transport, in.Transport)}, true
 	}
 	key, bad := g.keyOf(ctx, in, h)
 	if key == "" && bad == nil {

@@ -51,6 +51,17 @@ func (p *Protobuf) Request(ctx context.Context, use func(context.Context, any)) 
 	return nil
 }
 
+func (p *Protobuf) message() any { return p.Req }
+
+// sameRequest reports whether inner has the very message that outer has, or is a stream that
+// has yet to read it.
+func sameRequest(outer, inner Transport) bool {
+	type protobuf interface{ message() any }
+	a, _ := outer.(protobuf)
+	b, _ := inner.(protobuf)
+	return a != nil && b != nil && (b.message() == nil || a.message() == b.message())
+}
+
 // Body returns the body for a handler's response, which may be nil.
 func (p *Protobuf) Body(resp any) Body {
 	m, ok := policy.AsMessage(resp)

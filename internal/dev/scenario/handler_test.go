@@ -192,6 +192,19 @@ func TestSecondGuardIsAConfigurationError(t *testing.T) {
 	})
 }
 
+func TestHandlerThatEntersItsOwnMethodDoesNotFreeItsKey(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		a := r.Replica()
+		r.Script(func(ctx context.Context, _ *testpb.Response) error {
+			_, err := rig.CallDirectly(ctx, a.Guard, "inner", rig.UsualRequest(), r.Handler)
+			return err
+		})
+		rig.WantText(t, a.Charge("k").Err, "two guards")
+		rig.WantEqual(t, "the retry's reason", idempotency.Reason(a.Charge("k").Err), idempotency.ReasonOutcomeUnknown)
+		r.WantRuns(1)
+	})
+}
+
 func TestFromContext(t *testing.T) {
 	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
 		a := r.Replica(idempotency.WithRerun())
