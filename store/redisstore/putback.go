@@ -9,6 +9,8 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/cenkalti/backoff/v5"
+
 	"github.com/idempotency/idempotency/internal/batch"
 	"github.com/idempotency/idempotency/internal/wait"
 	"github.com/idempotency/idempotency/store"
@@ -86,23 +88,19 @@ type tally struct{ answers, identities, claims int }
 
 // persist repeats try until it succeeds, or ctx ends.
 func persist(ctx context.Context, try func(context.Context) error) {
-	for ctx.Err() == nil {
+	_, _ = backoff.Retry(ctx, func() (struct{}, error) {
 		// wait.For turns a hook's panic into an error.
-		_, err := wait.For(context.Background(), func() (struct{}, error) {
+		return wait.For(context.Background(), func() (struct{}, error) {
 			ctx, cancel := context.WithTimeout(ctx, pageTimeout)
 			defer cancel()
 			return struct{}{}, try(ctx)
 		})
-		if err == nil {
-			return
-		}
-		_ = wait.Sleep(ctx, heartbeatInterval/2)
-	}
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(heartbeatInterval/2)), backoff.WithMaxElapsedTime(0))
 }
 
 // restoreAll tries each page until it is back, or ctx ends.
 func (r *restorer) restoreAll(ctx context.Context, pages []page) {
-	for i := range pages {
+	for i := 0; i < len(pages) && ctx.Err() == nil; i++ {
 		persist(ctx, func(ctx context.Context) error {
 			var entries []entry
 			for e := range pages[i].entries() {
