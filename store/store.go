@@ -132,6 +132,11 @@ type Record struct {
 	// Indexed is set in each Put of a record that [Query.Indexed] is to find. A store whose
 	// HeldOnly scans do not visit other records can ignore it. A result need not have it.
 	Indexed bool
+	// Hold is set in a Put that other writes are about to join. A store whose writes share round
+	// trips calls it when this one is ready to leave. It does not block, and returns nil or else a
+	// channel that closes within a few milliseconds. The store need not send the write before
+	// then. A store may ignore Hold, and one that wraps another passes it on.
+	Hold func() <-chan struct{} `json:"-"`
 
 	// VouchedSince is how far back a store that can lose records vouches for
 	// them: nothing written at or after this moment has been lost. It is on this

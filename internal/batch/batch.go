@@ -1,7 +1,8 @@
 // Package batch lets concurrent store calls share a round trip.
 //
 // There is no timer. A few callers each go out at once; otherwise those who wait
-// leave together as soon as there is room in flight.
+// leave together as soon as there is room in flight. A write that is held starts no
+// round trip until it is released, but leaves with any other that starts.
 // Renewals and saves leave before claims and reads: see [ForPut].
 package batch
 
@@ -62,6 +63,7 @@ type Batcher[Op any] struct {
 	mu       sync.Mutex
 	urgent   queue[Op] // operations with priority
 	ordinary queue[Op]
+	due      int // queued groups that are waiting only for room in flight
 	inFlight int
 }
 
@@ -75,12 +77,16 @@ func New[Op any](cfg Config[Op]) *Batcher[Op] {
 // use and must not be read.
 //
 // If ctx has priority, op neither waits behind queued operations that have none,
-// nor is refused for their number.
-func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
+// nor is refused for their number. hold is [store.Record.Hold], or nil.
+func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int, hold func() <-chan struct{}) error {
 	if err := ctx.Err(); err != nil {
 		return notSent(err)
 	}
+	if hold == nil {
+		hold = func() <-chan struct{} { return nil }
+	}
 	if size > Large {
+		hold()
 		return b.Alone(ctx, op)
 	}
 	// This counts callers who are still waking from the last batch, so that a
@@ -92,7 +98,8 @@ func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
 		q = &b.urgent
 	}
 	b.mu.Lock()
-	if callers <= int64(min(b.cfg.InFlight, few)) && b.inFlight < b.cfg.InFlight && b.queued() == 0 {
+	released := hold() // under the lock, so that op is queued before the last of its companions is
+	if released == nil && callers <= int64(min(b.cfg.InFlight, few)) && b.inFlight < b.cfg.InFlight && b.queued() == 0 {
 		b.inFlight++
 		b.mu.Unlock()
 		defer b.handOver()
@@ -103,17 +110,36 @@ func (b *Batcher[Op]) Do(ctx context.Context, op *Op, size int) error {
 		return notSent(errQueueFull)
 	}
 	g, place := q.push(op, size, deadlineOf(ctx))
-	if place == 0 && b.inFlight < b.cfg.InFlight && (b.inFlight < few || callers < worthSending) {
-		b.inFlight++
-		go b.drain()
+	if released == nil {
+		b.markDue(g)
 	}
 	b.mu.Unlock()
 
-	select {
-	case <-g.done:
-		return g.err
-	case <-ctx.Done():
-		return b.leave(g, place, ctx.Err())
+	for {
+		select {
+		case <-g.done:
+			return g.err
+		case <-ctx.Done():
+			return b.leave(g, place, ctx.Err())
+		case <-released:
+			released = nil
+			b.mu.Lock()
+			b.markDue(g)
+			b.mu.Unlock()
+		}
+	}
+}
+
+// markDue has g sent as soon as there is room. It needs b.mu.
+func (b *Batcher[Op]) markDue(g *group[Op]) {
+	if g.due || g.sent {
+		return
+	}
+	g.due = true
+	b.due++
+	if b.inFlight < b.cfg.InFlight && (b.inFlight < few || b.callers.Load() < worthSending) {
+		b.inFlight++
+		go b.drain()
 	}
 }
 
@@ -156,14 +182,14 @@ func (b *Batcher[Op]) leave(g *group[Op], place int, cause error) error {
 func (b *Batcher[Op]) handOver() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.queued() == 0 {
+	if b.due == 0 {
 		b.inFlight--
 		return
 	}
 	go b.drain()
 }
 
-// drain holds a place in flight, and sends batches until the queues are empty.
+// drain holds a place in flight, and sends batches until none is due.
 func (b *Batcher[Op]) drain() {
 	groups := b.next(nil)
 	defer func() {
@@ -179,16 +205,20 @@ func (b *Batcher[Op]) drain() {
 }
 
 // next appends the groups of the next batch, or gives up a place in flight if
-// there are none. The two queues share a round trip whenever they fit in one.
+// none is due. The two queues share a round trip whenever they fit in one.
 func (b *Batcher[Op]) next(groups []*group[Op]) []*group[Op] {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	// Callers who are ready to run get to join a small batch first.
-	for before := -1; before < b.queued() && b.queued() < worthSending; {
+	for before := -1; b.due > 0 && before < b.queued() && b.queued() < worthSending; {
 		before = b.queued()
 		b.mu.Unlock()
 		runtime.Gosched()
 		b.mu.Lock()
+	}
+	if b.due == 0 {
+		b.inFlight--
+		return nil
 	}
 	first := b.urgent.pop(nil)
 	if first != nil {
@@ -197,8 +227,10 @@ func (b *Batcher[Op]) next(groups []*group[Op]) []*group[Op] {
 	if g := b.ordinary.pop(first); g != nil {
 		groups = append(groups, g)
 	}
-	if len(groups) == 0 {
-		b.inFlight--
+	for _, g := range groups {
+		if g.due {
+			b.due--
+		}
 	}
 	return groups
 }

@@ -74,7 +74,7 @@ func (l *rig) call(ctx context.Context, n, size int) <-chan error {
 	result := make(chan error, 1)
 	go func() {
 		o := &op{n: n}
-		err := l.Do(ctx, o, size)
+		err := l.Do(ctx, o, size, nil)
 		if err == nil && !o.answered {
 			err = errUnanswered
 		}

@@ -80,7 +80,7 @@ func TestFullQueueRefusesOnlyCallsWithoutPriority(t *testing.T) {
 		// grow the queue without end. That also spares the test 65,536 goroutines.
 		for n := range maxQueue {
 			ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
-			if err := l.Do(ctx, &op{n: n}, 1); ctx.Err() == nil {
+			if err := l.Do(ctx, &op{n: n}, 1, nil); ctx.Err() == nil {
 				t.Fatalf("call %d did not wait: %v", n, err)
 			}
 			cancel()

@@ -18,6 +18,7 @@ type group[Op any] struct {
 	ops      []*Op // nil where the caller has left
 	bytes    int
 	deadline time.Time // the latest among the members, so that none cuts another short
+	due      bool      // it has a member that is not held
 	sent     bool
 	done     chan struct{}
 	err      error // set before done is closed, if Send did not return

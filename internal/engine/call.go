@@ -36,6 +36,7 @@ type call struct {
 	// These are nil unless the call is a step.
 	steps       *steps
 	stepHistory func() history
+	place       *member // of its claim, which may have none
 }
 
 // history is what is known of a key's past apart from its record.
@@ -209,7 +210,8 @@ func (c *call) acquire() {
 	ctx, cancel := c.waiter.limitFirstRead(c.ctx)
 	defer cancel()
 	c.lease = c.newLease()
-	found, mayHold, err := c.lease.acquire(ctx)
+	found, mayHold, err := c.lease.acquire(ctx, c.place)
+	c.place.hold()
 	if !mayHold {
 		c.lease = nil
 		c.observe(found, err)

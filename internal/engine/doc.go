@@ -19,6 +19,7 @@
 //	commit.go      answers that a handler saves in its own transaction
 //	single.go      calls that need no claim
 //	steps.go       the keys inside a call
+//	gather.go      writes that share a round trip
 //	undo.go        undoing them after a definite error
 //	resume.go      retries that a server makes by itself
 //	downstream.go  the keys of the calls that a handler makes

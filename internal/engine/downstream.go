@@ -177,7 +177,7 @@ func (d *downstream) ticket(ctx context.Context, a *Attempt, call Outgoing) (*Ti
 			d.journal.length++ // nothing will read it
 			return t, nil
 		}
-		written, vouchedSince, err := d.journal.append(ctx, t.encode(d.ambiguous[request]), life, d.load)
+		written, vouchedSince, err := d.journal.append(ctx, t.encode(d.ambiguous[request]), life, nil, d.load)
 		switch {
 		case err != nil:
 			return nil, err

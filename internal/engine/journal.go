@@ -43,11 +43,11 @@ func (j *journal) read(ctx context.Context, visit visitor) error {
 }
 
 // append adds an entry, or else visits the one that it finds in its place.
-func (j *journal) append(ctx context.Context, entry []byte, ttl time.Duration, visit visitor) (written bool, vouchedSince time.Time, _ error) {
+func (j *journal) append(ctx context.Context, entry []byte, ttl time.Duration, place *member, visit visitor) (written bool, vouchedSince time.Time, _ error) {
 	id := j.nextID()
 	data, _ := sealAnswer(j.keys, id, Sum{}, rawAnswer(entry)) // which cannot fail
 	next := store.Record{State: store.Done, TTL: max(ttl, time.Millisecond), Data: data}
-	rec, err := j.store.put(ctx, id, store.Version{}, next)
+	rec, err := j.store.put(ctx, id, store.Version{}, place.write(next))
 	switch {
 	case err != nil:
 		return false, time.Time{}, err

@@ -177,7 +177,7 @@ func released(by store.Token) store.Record {
 
 // acquire sends the claim. Unless mayHold, nothing of it is or will be in the
 // store, and found is what is there. With mayHold and no error, the key is held.
-func (l *lease) acquire(ctx context.Context) (found store.Record, mayHold bool, err error) {
+func (l *lease) acquire(ctx context.Context, place *member) (found store.Record, mayHold bool, err error) {
 	l.data = l.claim.encode(l.id)
 	next := l.held(l.policy.Lease)
 	next.Data = l.data
@@ -186,7 +186,7 @@ func (l *lease) acquire(ctx context.Context) (found store.Record, mayHold bool, 
 		// If this write fails, the release must name the old version. That shuts a late claim out.
 		l.version = l.replaced.Version
 	}
-	found, err = l.store.put(ctx, l.id, l.replaced.Version, next)
+	found, err = l.store.put(ctx, l.id, l.replaced.Version, place.write(next))
 	if err != nil || !found.Is(next) {
 		return found, err != nil && !errors.Is(err, store.ErrNotWritten), err
 	}

@@ -77,6 +77,9 @@ type save struct {
 	// If there are stepCommits, and they all commit, onCommit is written in place of next.
 	stepCommits []*save
 	onCommit    store.Record
+	// The first try shares a round trip with other writes of the call's steps, if it has any.
+	steps *steps
+	place *member
 
 	// tried is closed after the first try, and found and err are then its result. An err
 	// that is set beforehand takes the place of that try: the store has only just failed.
@@ -124,7 +127,9 @@ func (s *saver) save(w *save, wait bool) (waited bool) {
 		s.encode(w, size)
 	}
 	l.beginSave(w.next)
-	if wait || w.err != nil {
+	wait = wait || w.err != nil
+	w.choosePlace(wait)
+	if wait {
 		s.firstTry(w)
 		return true
 	}
@@ -142,6 +147,17 @@ func (s *saver) save(w *save, wait bool) (waited bool) {
 		}
 	}()
 	return false
+}
+
+// choosePlace says with which of its call's writes w is to share a round trip.
+func (w *save) choosePlace(waited bool) {
+	switch {
+	case w.steps == nil:
+	case !waited && w.lease.claim.Step != "":
+		w.place = w.steps.held.add()
+	default:
+		w.place = w.steps.held.take()
+	}
 }
 
 // encode makes the record of w's answer. A large one first waits for a slot, since
@@ -177,6 +193,7 @@ func (s *saver) awaitSlot(l *lease, size int) (release func(), err error) {
 
 func (s *saver) firstTry(w *save) {
 	defer close(w.tried)
+	defer w.place.hold()
 	defer func() {
 		// Without a claim, nobody else is held up by this attempt, so there is nothing to retry.
 		if w.err == nil || w.lease.unclaimed {
@@ -214,13 +231,13 @@ func (s *saver) try(ctx context.Context, w *save) (_ store.Record, err error) {
 	ctx, cancel := context.WithTimeout(ctx, l.store.timeout)
 	defer cancel()
 	if w.afterCommit {
-		found, err := l.write(ctx, w.next)
+		found, err := l.write(ctx, w.place.write(w.next))
 		if errors.Is(err, store.ErrBusy) {
 			l.extend(ctx)
 		}
 		return found, err
 	}
-	found, err := l.writeWhenUnlocked(ctx, w.next)
+	found, err := l.writeWhenUnlocked(ctx, w.place.write(w.next))
 	if err == nil && w.isLarge() {
 		s.large.written.Add(1)
 	}

@@ -34,6 +34,7 @@ type stepIndex struct {
 	journal journal
 	loaded  bool
 	listed  map[string]bool
+	covered int // how many of the attempt's paths, in order, are known to be listed
 	began   time.Time
 	earlier bool // another attempt may have run steps
 
@@ -75,13 +76,17 @@ func readIndexEntry(entry []byte) (began time.Time, paths []string, _ error) {
 
 // list starts to add the paths of a step and of its undo, while the step is being claimed.
 // The function that it returns waits for that. again says that this very attempt has taken
-// the step before.
-func (x *stepIndex) list(ctx context.Context, paths []string, again bool) func() history {
+// the step before. claim is the place of the step's claim, and the second result replaces it.
+func (x *stepIndex) list(ctx context.Context, paths []string, again bool, claim *member) (func() history, *member) {
+	var place *member
 	if x.mu.TryLock() {
-		listed, h := len(x.missing(paths)) == 0 && !x.needsNote(), x.history(again, nil)
+		listed, h, mustRead := len(x.missing(paths)) == 0 && !x.needsNote(), x.history(again, nil), x.mustRead()
 		x.mu.Unlock()
 		if listed {
-			return func() history { return h }
+			return func() history { return h }, claim
+		}
+		if !mustRead {
+			claim, place = claim.withCompanion()
 		}
 	}
 	done, ad := make(chan history, 1), x.call.engine.admission
@@ -90,14 +95,18 @@ func (x *stepIndex) list(ctx context.Context, paths []string, again bool) func()
 		defer ad.leave()
 		x.mu.Lock()
 		defer x.mu.Unlock()
-		done <- x.history(again, x.add(ctx, paths))
+		defer place.hold()
+		done <- x.history(again, x.add(ctx, paths[0], place))
 	}()
-	return sync.OnceValue(func() history { return <-done })
+	return sync.OnceValue(func() history { return <-done }), claim
 }
 
-// add needs x.mu.
-func (x *stepIndex) add(ctx context.Context, wanted []string) error {
-	if x.earlier && !x.loaded {
+func (x *stepIndex) mustRead() bool { return x.earlier && !x.loaded }
+
+// add lists step, with every other that has begun, so that concurrent steps share a write.
+// It needs x.mu.
+func (x *stepIndex) add(ctx context.Context, step string, place *member) error {
+	if x.mustRead() {
 		if err := x.journal.read(ctx, x.load); err != nil {
 			return err
 		}
@@ -108,11 +117,12 @@ func (x *stepIndex) add(ctx context.Context, wanted []string) error {
 		}
 		x.loaded = true
 	}
+	wanted := x.call.steps.Load().paths()[x.covered:]
 	for paths := x.missing(wanted); len(paths) > 0; paths = x.missing(wanted) {
 		if x.journal.length == 0 {
 			paths = x.call.engine.stepPredictor.predict(x.call.Method, paths)
 		}
-		written, _, err := x.journal.append(ctx, x.entry(paths...), time.Until(x.expires()), x.load)
+		written, _, err := x.journal.append(ctx, x.entry(paths...), time.Until(x.expires()), place, x.load)
 		if err != nil {
 			return err
 		}
@@ -120,10 +130,11 @@ func (x *stepIndex) add(ctx context.Context, wanted []string) error {
 			x.listed[paths[i]] = true
 		}
 	}
+	x.covered += len(wanted)
 	if !x.needsNote() {
 		return nil
 	}
-	_, _, err := x.note.append(ctx, x.entry(wanted[0]), time.Until(x.claimed.Add(x.call.lease.claim.stepsTTL())), x.loadNote)
+	_, _, err := x.note.append(ctx, x.entry(step), time.Until(x.claimed.Add(x.call.lease.claim.stepsTTL())), place, x.loadNote)
 	return err
 }
 

@@ -28,6 +28,8 @@ const (
 type steps struct {
 	call  *Attempt
 	index *stepIndex
+	// held is the saves that wait for the next step's claim, or the call's answer.
+	held heldSaves
 
 	mu    sync.Mutex
 	known map[string]bool // the paths so far
@@ -108,7 +110,12 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 	defer cancel()
 	c := newCall(ctx, a.engine, req, stepID(s.call.ID, path))
 	defer c.waiter.end()
-	listed := s.index.list(ctx, paths, again)
+	listed, place := s.index.list(ctx, paths, again, s.held.take())
+	c.place = place
+	defer place.hold()
+	if req.Policy.SingleTransaction { // It will probably make no claim.
+		place.hold()
+	}
 	c.steps, c.stepHistory = s, func() history {
 		h := listed()
 		h.unreadable, h.err = name.Correction > 0, cmp.Or(h.err, s.call.lease.checkNotUndoneElsewhere())
@@ -248,11 +255,13 @@ func (s *steps) addSave(w *save) {
 	s.saves = append(s.saves, w)
 }
 
-// openSaves returns the steps' saves that are not over. s may be nil.
+// openSaves returns the steps' saves that are not over, for a caller that is about to wait for
+// them. So they are held no longer. s may be nil.
 func (s *steps) openSaves() []*save {
 	if s == nil {
 		return nil
 	}
+	s.held.take().hold()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.saves = slices.DeleteFunc(s.saves, (*save).isOver)

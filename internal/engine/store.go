@@ -48,6 +48,7 @@ func (s storeClient) put(ctx context.Context, id store.ID, old store.Version, ne
 	}()
 	next.Indexed = s.indexed
 	rec, err = s.store.Put(ctx, id, old, next)
+	rec.Hold = nil
 	s.events.sendNotices(rec.Notices)
 	return rec, err
 }

@@ -29,7 +29,7 @@ func (s *Store) Get(ctx context.Context, id store.ID) (store.Record, error) {
 
 func (s *Store) read(ctx context.Context, batcher *batch.Batcher[getOp], id store.ID) (store.Record, error) {
 	op := &getOp{id: id}
-	if err := batcher.Do(ctx, op, 0); err != nil {
+	if err := batcher.Do(ctx, op, 0, nil); err != nil {
 		return store.Record{}, err
 	}
 	if op.err != nil {

@@ -81,7 +81,7 @@ func (s *Store) send(ctx context.Context, op *putOp) error {
 		}
 		defer s.slow.release(ctx)
 	}
-	if err := s.puts.Do(ctx, op, size); err != nil {
+	if err := s.puts.Do(ctx, op, size, op.next.Hold); err != nil {
 		return err
 	}
 	return op.err

@@ -15,7 +15,7 @@ import (
 )
 
 // The index is a sorted set of the keys of the claims that are written with
-// [store.Record.Indexed]. A key joins it before its claim is written, so no claim is ever
+// [store.Record.Indexed]. A key joins it before its claim is granted, so no running call is
 // missing, and leaves after its claim has gone. Each renewal adds it again, and so does a
 // put-back. Its score is the Unix time of the last addition, in milliseconds.
 const indexSuffix = "index:claims"
@@ -28,14 +28,25 @@ const reindexPage = 500
 // dropStale removes a member unless it has been added again since it was read.
 const dropStale = `if redis.call('ZSCORE', KEYS[1], ARGV[1]) == ARGV[2] then redis.call('ZREM', KEYS[1], ARGV[1]) end return 0`
 
-// index makes sure that the key of a claim is in the index before the claim is written.
-// Only a new claim fails without that: any other has been added before.
-func (rs *records) index(ctx context.Context, w *write) error {
+// unindexTimeout bounds a removal from the index, which nobody waits for.
+const unindexTimeout = 2 * time.Second
+
+// addition returns the command that adds w's key to the index, or nil if it does not belong there.
+func (rs *records) addition(ctx context.Context, w *write) redis.Cmder {
 	if !w.next.Indexed || w.next.State != store.Held {
 		return nil
 	}
-	key := rs.prefix + indexSuffix
-	err := rs.pipeliner.run(ctx, key, redis.NewIntCmd(ctx, "zadd", key, time.Now().UnixMilli(), w.key), 0)
+	return redis.NewIntCmd(ctx, "zadd", rs.prefix+indexSuffix, time.Now().UnixMilli(), w.key)
+}
+
+// index adds the key of a claim to the index, in a round trip of its own. Only a new claim
+// fails without that: any other has been added before.
+func (rs *records) index(ctx context.Context, w *write) error {
+	add := rs.addition(ctx, w)
+	if add == nil {
+		return nil
+	}
+	err := rs.pipeliner.run(ctx, rs.prefix+indexSuffix, add, 0)
 	if err == nil || !w.purpose().Acquires() {
 		return nil
 	}
@@ -66,8 +77,12 @@ func (rs *records) reindex(ctx context.Context, log *writeLog) {
 // again at once, and is left for a scan to remove.
 func (rs *records) unindex(ctx context.Context, w *write) {
 	if w.next.Indexed && w.found.State == store.Done {
-		key := rs.prefix + indexSuffix
-		_ = rs.pipeliner.run(ctx, key, redis.NewIntCmd(ctx, "zrem", key, w.key), 0) // or else a scan does
+		key, member := rs.prefix+indexSuffix, w.key
+		go func() {
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), unindexTimeout)
+			defer cancel()
+			_ = rs.pipeliner.run(ctx, key, redis.NewIntCmd(ctx, "zrem", key, member), 0) // or else a scan does
+		}()
 	}
 }
 

@@ -48,6 +48,9 @@ type pipeliner struct {
 type op struct {
 	key string
 	cmd redis.Cmder
+	// before, if not nil, is a further command that goes just ahead.
+	before redis.Cmder
+	hold   func() <-chan struct{} // as in [store.Record]
 
 	head    []byte
 	value   payload
@@ -108,7 +111,7 @@ func (p *pipeliner) run(ctx context.Context, key string, cmd redis.Cmder, size i
 }
 
 func (p *pipeliner) do(ctx context.Context, o *op, size int) error {
-	return p.shards.of(ctx, o.key).Do(ctx, o, size)
+	return p.shards.of(ctx, o.key).Do(ctx, o, size, o.hold)
 }
 
 // alone sends cmd outside any batch. It may be read only if there is no error.
@@ -134,6 +137,9 @@ func (p *pipeliner) send(ctx context.Context, ops []*op) {
 	var swaps []*op
 	var check *epochCheck // One will do: a batch nearly always has one master and one epoch.
 	for _, o := range ops {
+		if o.before != nil {
+			cmds = append(cmds, o.before)
+		}
 		if o.cmd != nil {
 			cmds = append(cmds, o.cmd)
 		} else {

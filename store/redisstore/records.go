@@ -42,10 +42,16 @@ func (rs *records) put(ctx context.Context, w *write) error {
 	// in between.
 	for {
 		o := w.op(ctx)
+		if rs.pipeliner.cluster == nil {
+			o.before = rs.addition(ctx, w)
+		}
 		if err := rs.pipeliner.do(ctx, o, len(w.value)); err != nil {
 			return err
 		}
-		if err := rs.settle(ctx, w, o); err != nil || w.found.State != store.Absent {
+		switch err := rs.settle(ctx, w, o); {
+		case err == nil && o.before != nil && w.written && w.purpose().Acquires():
+			return o.before.Err() // A claim that is not in the index must be given back.
+		case err != nil || w.found.State != store.Absent:
 			return err
 		}
 	}
@@ -58,7 +64,7 @@ func (w *write) op(ctx context.Context) *op {
 	} else {
 		*o = swapOp(w.key, appendHead(make([]byte, 0, headLen), w.old), w.value, w.next.TTL)
 	}
-	o.check = w.check
+	o.check, o.hold = w.check, w.next.Hold
 	return o
 }
 

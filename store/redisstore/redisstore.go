@@ -85,7 +85,10 @@ func (s *Store) Put(ctx context.Context, id store.ID, old store.Version, next st
 	w.key, w.old, w.next, w.value = s.records.key(id), old, next, encode(next)
 	ctx = batch.ForPut(ctx, old, next)
 	epoch := s.indexEpoch(ctx, next)
-	err := s.records.index(ctx, &w)
+	var err error
+	if s.records.pipeliner.cluster != nil { // Elsewhere, the addition shares the write's round trip.
+		err = s.records.index(ctx, &w)
+	}
 	if err == nil {
 		err = s.put(ctx, id, &w)
 	}

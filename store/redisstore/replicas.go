@@ -41,7 +41,7 @@ func newReplicas(l *pipeliner, count int) *replicas {
 
 func (r *replicas) await(ctx context.Context, key string, value []byte) error {
 	c := &confirmation{key: key, head: value[:min(len(value), headLen)]}
-	if err := r.shards.of(ctx, key).Do(ctx, c, 0); err != nil {
+	if err := r.shards.of(ctx, key).Do(ctx, c, 0, nil); err != nil {
 		return afterWrite(err)
 	}
 	return c.err

@@ -31,12 +31,17 @@ func openRedis(t *testing.T, opts redis.UniversalOptions) (store.Store, redis.Un
 }
 
 func openPostgres(t *testing.T) store.Store {
+	st, _ := openPostgresWithPool(t)
+	return st
+}
+
+func openPostgresWithPool(t *testing.T) (store.Store, *pgxpool.Pool) {
 	pool := rig.Must(pgxpool.New(t.Context(), servertest.Postgres(t, "fsync=off").URL))
 	t.Cleanup(pool.Close)
 	rig.Must(0, pgstore.Migrate(t.Context(), pool))
 	st := rig.Must(pgstore.New(t.Context(), pool))
 	t.Cleanup(st.Close)
-	return st
+	return st, pool
 }
 
 // abandonOrders leaves orders half done, calls meanwhile, and checks that each then ends. The
@@ -96,7 +101,7 @@ func TestAbandonedOrdersEndOnEveryStore(t *testing.T) {
 			rig.Must(rdb.ConfigResetStat(t.Context()).Result()) // New has looked for an earlier release's records.
 			abandonOrders(t, st, nothing)
 			rig.WantNoText(t, rdb.Info(t.Context(), "commandstats").Val(), "cmdstat_scan")
-			rig.WantEqual(t, "the index", rdb.ZCard(t.Context(), "idem:index:claims").Val(), 0)
+			rig.Eventually(t, "the index is empty", func() bool { return rdb.ZCard(t.Context(), "idem:index:claims").Val() == 0 })
 		},
 		"Redis that loses its index": func(t *testing.T) {
 			st, rdb := plain(t)
