@@ -147,6 +147,9 @@ type Record struct {
 	// another owner's record. It is ignored in the record given to Put. A store
 	// that wraps another passes it on.
 	VouchedSince time.Time
+	// PutBackSince may be set with VouchedSince, to an earlier moment since which every lost
+	// record has been put back. The guard then lets a call that began later go on with its steps.
+	PutBackSince time.Time
 	// Replicated is set, in the same results, by a store that acknowledges a write
 	// only once replicas have it, on the user's request. The guard then waits for
 	// the key's answer to be saved before it sends it.

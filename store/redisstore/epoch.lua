@@ -47,13 +47,13 @@ if #ARGV == 5 then -- the epoch check
 end
 
 local deadline, status, doubt, newEpoch, pause, inheritedAge, lastClock, elapsed, wall, rev,
-  oldEpoch, oldRev, oldRoster, seen = unpack(ARGV, 6)
+  oldEpoch, oldRev, oldRoster, seen, kept = unpack(ARGV, 6)
 if now > tonumber(deadline) then return {now} end -- The store decides whether the clock has jumped.
 
 -- m is the fields that have been read. set changes it, and the end of the script writes the changes.
 local m, changed = {}, {}
 local fields = {'epoch', 'cause', 'run', 'replid', 'evicted', 'at', 'wall', 'clock', 'age', 'pause', 'due', 'lost', 'rev',
-  'size', 'seen', 'stale', '?' .. name, '#' .. name}
+  'size', 'seen', 'kept', 'stale', '?' .. name, '#' .. name}
 local values = call('HMGET', key, unpack(fields))
 for i, field in ipairs(fields) do m[field] = values[i] end
 local function set(field, value)
@@ -113,7 +113,7 @@ local function beginEpoch(cause)
   end
   local start = {
     copyEpoch = m.epoch, copyRev = m.rev, seen = m.epoch and math.min(m.at - now, 0) or -lifetime,
-    unseen = m.epoch and 0 or -inheritedAge, survivor = false, lost = false, merged = false, due = 0,
+    unseen = m.epoch and 0 or -inheritedAge, survivor = false, kept = false, lost = false, merged = false, due = 0,
     epoch = newEpoch, cause = cause, pause = pause, clock = 0, age = 0, at = now, run = false, replid = false, evicted = false,
   }
   for field, value in pairs(start) do set(field, value) end
@@ -124,6 +124,7 @@ local function takeReport()
   if oldEpoch == '' then return end
   set('survivor', 1)
   set('seen', math.max(number('seen'), tonumber(seen)))
+  set('kept', later(m.kept or kept, kept))
   local report = oldEpoch .. ' ' .. oldRev .. ' ' .. oldRoster
   if report == call('HGET', key, 'merged') then return end -- Most stores know the same.
   loadMembers()
@@ -144,7 +145,10 @@ local function review()
   local due = clock + silence
   for _, who in ipairs(names) do
     if m['?' .. who] and (clock >= number('@' .. who) + silence or m.lost and standingOf(who) == 'left') then
-      if isAwaited(who) then set('seen', math.max(number('seen'), 0)) end
+      if isAwaited(who) then
+        set('seen', math.max(number('seen'), 0))
+        set('kept', m.seen)
+      end
       place(who, false, false)
     elseif standingOf(who) ~= 'left' then
       roster[#roster + 1], due, awaited = who, math.min(due, number('@' .. who) + silence), awaited or isAwaited(who)
@@ -158,6 +162,7 @@ local function review()
   set('size', #roster)
   if m.stale then
     set('stale', false)
+    table.sort(roster)
     set('roster', table.concat(roster, ' '))
     set('rev', number('rev') + 1)
   end
@@ -206,4 +211,5 @@ if names then call('PEXPIRE', key, lifetime) end
 
 local roster = (not same or number('rev') ~= tonumber(rev)) and (m.roster or call('HGET', key, 'roster')) or ''
 return {now, m.epoch, m.cause, standing, number('#' .. name), number('clock'), math.max(number('pause') - number('clock'), 0),
-  m.lost and 1 or 0, math.max(number('age') - number('lost'), 0), full and 1 or 0, number('rev'), roster}
+  m.lost and 1 or 0, math.max(number('age') - number('lost'), 0), full and 1 or 0, number('rev'), roster,
+  math.max(number('age') - math.min(number('kept'), number('lost')), 0)}

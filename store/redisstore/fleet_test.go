@@ -267,7 +267,11 @@ func (f *fleet) call(s *server, k *key, end ending, seconds int) (store.State, e
 	case !found.Is(claim):
 		f.checkReplay(k, found)
 		return found.State, nil
-	case !k.firstSent.IsZero() && k.firstSent.Before(found.VouchedSince.Add(10*time.Millisecond)) && !f.undated:
+	case found.PutBackSince.After(found.VouchedSince):
+		f.fault("PutBackSince is after VouchedSince:%s", k.history())
+		return store.Held, nil
+	// A guard goes by VouchedSince here. The earlier date must be safe too.
+	case !k.firstSent.IsZero() && k.firstSent.Before(found.PutBackSince.Add(10*time.Millisecond)) && !f.undated:
 		s.write(k, claim.Version, next(store.Held, 0))
 		return store.Held, nil
 	case end == doesNothing:

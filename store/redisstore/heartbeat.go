@@ -116,6 +116,7 @@ type heartbeatReply struct {
 	pauseLeft    time.Duration
 	open         bool          // the epoch grants claims
 	lostAgo      time.Duration // no later write is missing; until the epoch is open, its age
+	putBackAgo   time.Duration // every later write that was lost has been put back
 	full         bool          // Redis refuses claims for lack of memory
 	// roster has the stores' names, with spaces between. It is sent only when rev changes.
 	rev    int64
@@ -161,15 +162,16 @@ func (h heartbeat) command(ctx context.Context, now time.Time, doubt string) *re
 	if !h.reading.sent.IsZero() {
 		deadline = h.reading.latestAt(now).UnixMilli()
 	}
+	kept := h.keptSince(h.check.log.dropped.get())
 	if !h.putsBack {
-		seen = 0 // Whatever this store has written is lost.
+		seen, kept = 0, 0 // Whatever this store has written is lost.
 	}
 	// Time in which Redis served nobody must not count as anybody's silence.
 	elapsed := min(now.Sub(h.last.received), heartbeatTimeout)
 	cmd := redis.NewSliceCmd(ctx, append(h.check.args(h.check.log.now(), "always"),
 		deadline, string(h.status), doubt, rand.Text(), h.pause.Milliseconds(), h.inheritedAge.Milliseconds(),
 		h.last.clock.Milliseconds(), elapsed.Milliseconds(), now.UnixMilli(), h.last.rev,
-		h.earlier.epoch, h.earlier.rev, h.earlier.roster, seen.Milliseconds())...)
+		h.earlier.epoch, h.earlier.rev, h.earlier.roster, seen.Milliseconds(), kept.Milliseconds())...)
 	cmd.SetFirstKeyPos(3)
 	return cmd
 }
@@ -179,7 +181,7 @@ func parseHeartbeat(cmd *redis.SliceCmd, sent time.Time) (heartbeatReply, error)
 	if err != nil {
 		return heartbeatReply{}, err
 	}
-	if len(reply) != 1 && len(reply) != 12 {
+	if len(reply) != 1 && len(reply) != 13 {
 		return heartbeatReply{}, errors.New("the heartbeat script's reply is malformed")
 	}
 	text := func(i int) string { s, _ := reply[i].(string); return s }
@@ -192,6 +194,6 @@ func parseHeartbeat(cmd *redis.SliceCmd, sent time.Time) (heartbeatReply, error)
 	return heartbeatReply{
 		reading: at, epoch: text(1), cause: text(2), standing: standing(text(3)), stamp: time.Duration(number(4)) * time.Microsecond,
 		clock: millis(5), pauseLeft: millis(6), open: number(7) == 1, lostAgo: millis(8), full: number(9) == 1,
-		rev: number(10), roster: text(11),
+		rev: number(10), roster: text(11), putBackAgo: millis(12),
 	}, nil
 }

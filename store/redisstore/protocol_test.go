@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/idempotency/idempotency/store"
+	"github.com/idempotency/idempotency/store/redisstore"
 )
 
 // These tests run on the model and a fake clock, so their times are exact.
@@ -331,6 +332,40 @@ func TestIdleCostIsLowAndFlat(t *testing.T) {
 			if rate := (after - before) / 20 / stores; rate >= 25 || rate == 0 {
 				t.Errorf("each store makes Redis run %d commands a second", rate)
 			}
+		})
+	}
+}
+
+func TestPutBackSince(t *testing.T) {
+	for name, tc := range map[string]struct {
+		meanwhile func(f *fleet, other *server)
+		allBack   bool
+	}{
+		"every server puts back":     {func(f *fleet, other *server) { f.fill(other, 10, false) }, true},
+		"a server has left":          {(*fleet).leave, false},
+		"a server has died":          {(*fleet).kill, false},
+		"a server has had no room":   {func(f *fleet, other *server) { f.fill(other, 600, false) }, false},
+		"a server has come and gone": {func(f *fleet, _ *server) { f.leave(f.join()) }, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachModelLoss(t, func(t *testing.T, f *fleet, snapshot, lose func()) {
+				f.options = []redisstore.Option{redisstore.WithPutBackMemory(64 << 10)}
+				a, other := f.join(), f.join()
+				time.Sleep(time.Second)
+				snapshot()
+				began := time.Now()
+				time.Sleep(time.Second)
+				tc.meanwhile(f, other)
+				lose()
+				f.awaitNewKey(a)
+				for _, s := range []*server{a, f.join()} {
+					k := f.fill(s, 1, false)[0]
+					found := k.puts[0].found
+					if !began.Before(found.VouchedSince) || found.PutBackSince.Before(began) != tc.allBack {
+						t.Errorf("VouchedSince is %v after the snapshot, and PutBackSince %v", found.VouchedSince.Sub(began), found.PutBackSince.Sub(began))
+					}
+				}
+			})
 		})
 	}
 }

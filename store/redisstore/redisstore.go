@@ -215,7 +215,7 @@ func (s *Store) acquire(ctx context.Context, id store.ID, w *write) error {
 			logged = true
 			// If the epoch has ended meanwhile, the put-back may have missed this write.
 			if watch.view.Load().last.epoch == v.last.epoch {
-				w.found.VouchedSince = ws.vouchedSince()
+				w.found.VouchedSince, w.found.PutBackSince = ws.vouched.get(), ws.putBack.get()
 				return nil
 			}
 		default:

@@ -63,6 +63,9 @@ type state struct {
 	// seen is when earlier came, counted from the epoch's beginning. Each reply gives an
 	// upper bound, and the least is kept, so one slow heartbeat does not move the loss's date.
 	seen time.Duration
+	// roster is that of the last open epoch, and rosterSince is when this store first saw it.
+	roster      string
+	rosterSince time.Time
 }
 
 // after returns the state that follows r. announceFor is joinWait, except in tests.
@@ -72,7 +75,7 @@ func (s state) after(r heartbeatReply, announceFor time.Duration) state {
 		s.reading = r.reading
 		return s
 	}
-	next := state{last: r, reading: r.reading, announced: s.announced, earlier: s.earlier}
+	next := state{last: r, reading: r.reading, announced: s.announced, earlier: s.earlier, roster: s.roster, rosterSince: s.rosterSince}
 	if r.epoch != s.last.epoch {
 		next.earlier = s.last
 		next.earlier.roster += " " + s.earlier.roster
@@ -87,11 +90,23 @@ func (s state) after(r heartbeatReply, announceFor time.Duration) state {
 			next.earlier = heartbeatReply{}
 		}
 	}
+	if r.open && next.last.roster != s.roster {
+		next.roster, next.rosterSince = next.last.roster, r.received
+	}
 	wasMember := s.last.isMember() && r.received.Sub(s.last.sent) < silence
 	if r.isMember() != wasMember && (strings.Contains(next.last.roster, " ") || !r.isMember() && next.last.roster != "") {
 		next.announced = r.received.Add(announceFor)
 	}
 	return next
+}
+
+// keptSince returns the time, counted as seen is, since which no store has left and this
+// one has kept all of its writes. dropped is the latest write that it has had no room for.
+func (s state) keptSince(dropped time.Time) time.Duration {
+	if !s.earlier.open { // A store may have left while that epoch was closed.
+		return 0
+	}
+	return s.seen + max(s.rosterSince.Sub(s.earlier.received), dropped.Sub(s.earlier.received))
 }
 
 // grants reports whether a claim counts, if its epoch check passes. A store that

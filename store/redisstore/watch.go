@@ -229,7 +229,8 @@ func (w *watch) step(v *view) (start func(), _ error) {
 		if w.standIn {
 			at = r.sent // With no pause, a slow reply would date the first epoch after its first claims.
 		}
-		ws.vouch(at.Add(-r.lostAgo))
+		ws.putBack.advance(at.Add(-r.putBackAgo))
+		ws.vouched.advance(at.Add(-r.lostAgo))
 		w.vouchedFor = r.epoch
 		prepareRollback(ctx, ws.records.pipeliner, ws.records.prefix, w.marker, r.lostAgo)
 	}

@@ -37,8 +37,9 @@ type watcher struct {
 	// map is replaced under mu, and never changed.
 	watches atomic.Pointer[map[string]*watch]
 	remaps  singleflight.Group
-	vouched atomic.Pointer[time.Time]
 	untold  atomic.Pointer[error] // a loss that no observer has heard of
+	// These are VouchedSince and PutBackSince. One time serves all masters, because keys move between them.
+	vouched, putBack latestTime
 	// leaving is set from a guard's Close until the next claim. The store goes on
 	// watching and putting back, but nobody waits for it.
 	leaving atomic.Bool
@@ -186,20 +187,23 @@ func (ws *watcher) followCluster(w *watch, failed bool) {
 	}
 }
 
-func (ws *watcher) vouchedSince() time.Time {
-	if since := ws.vouched.Load(); since != nil {
-		return *since
-	}
-	return time.Time{}
+// latestTime is a time that only moves forward.
+type latestTime struct {
+	mu    sync.RWMutex
+	value time.Time
 }
 
-// vouch moves the time of the last loss forward to since. One time serves all
-// masters, because keys move between them.
-func (ws *watcher) vouch(since time.Time) {
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	if since.After(ws.vouchedSince()) {
-		ws.vouched.Store(&since)
+func (l *latestTime) get() time.Time {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	return l.value
+}
+
+func (l *latestTime) advance(to time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if to.After(l.value) {
+		l.value = to
 	}
 }
 

@@ -17,6 +17,8 @@ import (
 type writeLog struct {
 	// origin is the zero of the log's clock, whose times fit in eight bytes and are monotonic.
 	origin time.Time
+	// dropped is no earlier than any write that the log has had no room for.
+	dropped latestTime
 
 	mu sync.Mutex
 	// An answer that leaves answers goes on in identities, without its data.
@@ -25,6 +27,7 @@ type writeLog struct {
 	// place of older. A running claim stays, since each renewal makes it recent.
 	recent, older map[store.ID]entry
 	recentBytes   int
+	recentSince   time.Time
 	claimLimit    int // for each of the two
 }
 
@@ -93,7 +96,10 @@ func (l *writeLog) add(id store.ID, w *write, sent time.Duration) entry {
 	e.standalone, e.indexed = w.next.Lease <= 0 && !follows, w.next.Indexed
 	l.removeClaim(id)
 	if l.recentBytes > l.claimLimit {
-		l.recent, l.older, l.recentBytes = map[store.ID]entry{}, l.recent, 0
+		if len(l.older) > 0 {
+			l.dropped.advance(l.recentSince)
+		}
+		l.recent, l.older, l.recentBytes, l.recentSince = map[store.ID]entry{}, l.recent, 0, time.Now()
 	}
 	l.recent[id] = e
 	l.recentBytes += claimOverhead + cap(e.value)
@@ -112,8 +118,8 @@ func (l *writeLog) addAnswer(e entry) {
 			}
 		}
 	}
-	for l.identities.evict(e.logged) != nil {
-		continue
+	for p := l.identities.evict(e.logged); p != nil; p = l.identities.evict(e.logged) {
+		l.dropped.advance(l.origin.Add(p.logged))
 	}
 }
 

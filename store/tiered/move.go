@@ -93,6 +93,7 @@ func (m *move) put(ctx context.Context, id store.ID, old store.Version, next sto
 			if err == nil && rec.Is(next) && since.After(rec.VouchedSince) {
 				rec.VouchedSince = since
 			}
+			rec.PutBackSince = time.Time{} // which speaks for only one of the stores
 			return rec, err
 		case rec.State == store.Done || rec.Version != old:
 			return rec, nil
