@@ -51,7 +51,7 @@ func TestClientThatNeverReturns(t *testing.T) {
 		"right":        {func(ctx context.Context, s *shop) error { return chargeAndCommit(asUser(ctx), s) }, nil},
 		"no user":      {chargeAndCommit, []string{handlerStart, "5 resumes did not finish the call"}},
 		"does nothing": {func(context.Context, *shop) error { return nil }, []string{`a crash after step "a"` + gone + "effects a\n"}},
-		"another name": {func(ctx context.Context, s *shop) error { return s.steps(ctx, "2", "a", "b") }, []string{`a crash after step "a"` + gone + "effects aab"}},
+		"another name": {func(ctx context.Context, s *shop) error { return s.steps(ctx, "2", "a", "b") }, []string{`a crash after step "a"` + gone, "effects aab"}},
 		"panics":       {func(context.Context, *shop) error { panic("no database") }, []string{handlerStart + "resume 1: a panic"}},
 	} {
 		t.Run(name, func(t *testing.T) {

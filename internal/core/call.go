@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -35,6 +36,8 @@ type call struct {
 	// stops is what keeps the handler's run from going on.
 	stops stops
 	undos undos
+	// runningSteps counts its own steps whose functions are running.
+	runningSteps atomic.Int32
 	// resumed says that the call, or the step's call, has no caller. isUndo says that it is an undo.
 	resumed, isUndo bool
 }
@@ -78,6 +81,9 @@ func (c *call) Run(a *engine.Attempt) (engine.Return, engine.Answer) {
 	answer, err := c.transport.Run(a)
 	c.undos.awaitAll(a, a.UndoCount())
 	c.undos.awaitSteps(err)
+	if err == nil && c.stops.overruling() == nil && a.UndoCount() == 0 {
+		_ = c.checkSuccess(a) // whose error classify finds in c.stops
+	}
 	ret, st := c.classify(err, a.Number > 1)
 	answer.Status = st
 	if c.Step == "" {

@@ -9,9 +9,7 @@ import (
 	"sync"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 
 	"github.com/idempotency/idempotency/internal/callctx"
 	"github.com/idempotency/idempotency/internal/engine"
@@ -98,10 +96,16 @@ func prepareCommit(ctx context.Context, result any) (*engine.Attempt, engine.Ans
 		return nil, nil, nilErr
 	}
 	c, err := a.Work.(*call), a.BeginCommit()
+	if err == nil && c.isInsideOwnStep() {
+		err = errors.New("it was called inside a step with the context from outside that step; give it the step's own")
+	}
 	if errors.Is(err, engine.ErrForgotten) {
-		err = c.stops.addDoubt(&ResultError{status: status.New(codes.Unknown, err.Error()), needsOperator: true})
+		err = c.stops.needOperator(err)
 	}
 	if err := cmp.Or(err, c.stops.check(""), nilErr); err != nil {
+		return nil, nil, err
+	}
+	if err := c.checkSuccess(a); err != nil {
 		return nil, nil, err
 	}
 	answer, err := c.transport.Encode(result)

@@ -3,6 +3,9 @@ package core
 import (
 	"context"
 	"errors"
+	"reflect"
+	"runtime"
+	"strings"
 
 	"google.golang.org/grpc/status"
 
@@ -43,7 +46,8 @@ func (s *step) Request(ctx context.Context, use func(context.Context, any)) erro
 }
 
 func (s *step) Run(ctx context.Context) (Answer, error) {
-	s.needed = engine.AttemptFrom(ctx).Number > 1
+	a := engine.AttemptFrom(ctx)
+	s.needed = a.Number > 1
 	if s.ruledOut && !s.needed {
 		// As this step's answer, so that no rerun takes the step after this run has gone on without it.
 		return FailedAnswer(s.cancelled), &ResultError{status: wire.StatusOf(s.cancelled), stepsAnswer: true}
@@ -51,7 +55,35 @@ func (s *step) Run(ctx context.Context) (Answer, error) {
 	if s.cancelled != nil {
 		return FailedAnswer(s.cancelled), NotExecuted(s.cancelled)
 	}
+	if err := s.outer.checkHistory(a); err != nil {
+		return FailedAnswer(err), NotExecuted(err)
+	}
+	s.outer.runningSteps.Add(1)
+	defer s.outer.runningSteps.Add(-1)
 	return s.Function.Run(ctx)
+}
+
+// isInsideOwnStep reports whether this goroutine is in the function of one of c's steps. Only
+// the stack can tell that from a handler that has a step running beside it. It is never wrongly
+// true, but misses a goroutine that the step has started.
+func (c *call) isInsideOwnStep() bool {
+	if c.runningSteps.Load() == 0 {
+		return false
+	}
+	around := 0 // the steps that c is, or is inside
+	if c.Step != "" {
+		around = 1 + strings.Count(c.Step, "/")
+	}
+	nameOf := func(fn any) string { return runtime.FuncForPC(reflect.ValueOf(fn).Pointer()).Name() }
+	stepFrame, callFrame := nameOf((*step).Run), nameOf((*call).run)
+	pcs := make([]uintptr, 1024)
+	frames := runtime.CallersFrames(pcs[:runtime.Callers(0, pcs)])
+	for frame, more := frames.Next(); more && frame.Function != callFrame; frame, more = frames.Next() {
+		if frame.Function == stepFrame {
+			around--
+		}
+	}
+	return around < 0
 }
 
 // Step runs fn as a step of the attempt a, which ctx comes from. opts are the step's own,
@@ -76,6 +108,12 @@ func Step(ctx context.Context, a *engine.Attempt, name string, fn Function, opts
 	}
 	if err != nil {
 		return Reply{}, Misuse("Step %q: %v", name, err)
+	}
+	// Even a step that has finished may have been undone since.
+	if undo != nil {
+		if err := outer.checkHistory(a); err != nil {
+			return Reply{}, err
+		}
 	}
 	if !outer.undos.beginStep(undo != nil, a.UndoCount()) {
 		return Reply{}, &ResultError{status: wire.StatusOf(errBeingUndone), didNothing: true}

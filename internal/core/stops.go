@@ -5,6 +5,9 @@ import (
 	"slices"
 	"sync"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/idempotency/idempotency/internal/engine"
 )
 
@@ -62,6 +65,11 @@ func (s *stops) addDoubt(doubt *ResultError) error {
 		s.doubt = doubt
 	}
 	return s.doubt
+}
+
+// needOperator is addDoubt for a cause that no retry will end.
+func (s *stops) needOperator(cause error) error {
+	return s.addDoubt(&ResultError{status: status.New(codes.Unknown, cause.Error()), needsOperator: true})
 }
 
 // addUnanswered stops the run until the step has an answer.

@@ -15,7 +15,6 @@ import (
 
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/policy"
-	"github.com/idempotency/idempotency/internal/wait"
 	"github.com/idempotency/idempotency/internal/wire"
 )
 
@@ -59,6 +58,10 @@ type undos struct {
 	closed  bool // no further step may
 	running sync.WaitGroup
 	list    []*Undo // of steps that have succeeded, oldest first
+
+	// While awaitAll waits, learnt is to be called once list has toLearn undos.
+	toLearn int
+	learnt  context.CancelFunc
 }
 
 // beginStep reports whether a step may begin. toLearn is [engine.Attempt.UndoCount]. A run that
@@ -82,16 +85,24 @@ func (u *undos) endStep(undo *Undo) {
 	if undo != nil {
 		u.list = append(u.list, undo)
 	}
+	if u.learnt != nil && len(u.list) >= u.toLearn {
+		u.learnt()
+	}
 }
 
 // awaitAll gives a run that only learns the undos a second to learn the rest. A replayed error
 // comes at once, so its handler may return ahead of goroutines that had got further before.
 func (u *undos) awaitAll(ctx context.Context, toLearn int) {
-	for range 100 {
-		if len(u.newestFirst()) >= toLearn || wait.Sleep(ctx, 10*time.Millisecond) != nil {
-			return
-		}
+	u.mu.Lock()
+	if len(u.list) >= toLearn {
+		u.mu.Unlock()
+		return
 	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	u.toLearn, u.learnt = toLearn, cancel
+	u.mu.Unlock()
+	<-ctx.Done()
 }
 
 // awaitSteps is called when the handler has returned err. If that may call for undoing, it
@@ -131,6 +142,9 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 	case len(list) < a.UndoCount():
 		return c.notUndone(engine.Breakage, errors.New("this run did not reach every step that has an undo"))
 	case recorded != nil:
+		if ret, err := checkAllUndosGiven(a); err != nil {
+			return c.notUndone(ret, err)
+		}
 		answer, err = DecodeAnswer(recorded)
 		if err != nil {
 			return c.notUndone(engine.NeedsOperator, err)
@@ -139,6 +153,9 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 		return ret, answer
 	default:
 		if ret, err := checkAllReached(a); err != nil {
+			return c.notUndone(ret, err)
+		}
+		if ret, err := checkAllUndosGiven(a); err != nil {
 			return c.notUndone(ret, err)
 		}
 		if len(list) == 0 {
@@ -182,25 +199,6 @@ type undoContext struct {
 }
 
 func (c undoContext) Value(key any) any { return c.values.Value(key) }
-
-// checkAllReached fails if an earlier run got further than this one. A definite error would
-// then tell the caller that a new key is safe, although that step's effect is in place.
-func checkAllReached(a *engine.Attempt) (engine.Return, error) {
-	unreached, err := a.UnreachedSteps()
-	switch {
-	case errors.Is(err, engine.ErrNotSure):
-		return engine.NeedsOperator, errors.New("its steps have expired")
-	case err != nil:
-		return engine.Overruled, errors.New("its earlier steps could not be read")
-	}
-	for _, step := range unreached {
-		stored, _ := DecodeAnswer(step.Answer)
-		if failed := step.State == engine.StateDone && stored.Status != nil; !failed {
-			return engine.Breakage, fmt.Errorf("this run did not reach step %q, which an earlier run has taken", step.Step)
-		}
-	}
-	return 0, nil
-}
 
 // notUndone is the ending of a call that has failed, and is not yet wholly undone. A step
 // that is in doubt decides what kind of ending that is.

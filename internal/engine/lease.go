@@ -42,6 +42,7 @@ type lease struct {
 	series    series
 	// vouchedSince is how far back the store vouched when it granted the claim.
 	vouchedSince time.Time
+	intactSince  time.Time // the same, or earlier if all that was lost has been put back
 	expires      time.Time // of a step's answer
 	firstSent    time.Time // of a rerun's request, if that is dated
 	replicated   bool      // the store's writes are to be waited for
@@ -92,6 +93,7 @@ func (c *call) newLease() *lease {
 		// The steps have the first attempt's fingerprint, which another build may compute differently.
 		l.claim.sum, l.claim.carried, l.takeover = cmp.Or(seen.sum, c.Sum), seen.claim.carried, true
 		l.claim.shortestTTL = seen.claim.stepsTTL()
+		l.claim.historyFrom = cmp.Or(seen.claim.historyFrom, seen.claim.began())
 	}
 	if l.claim.request == nil && c.Kept != nil {
 		l.claim.request, _ = sealAnswer(c.engine.keys, c.id, Sum{}, rawAnswer(c.Kept)) // which cannot fail
@@ -191,6 +193,7 @@ func (l *lease) acquire(ctx context.Context, place *member) (found store.Record,
 		return found, err != nil && !errors.Is(err, store.ErrNotWritten), err
 	}
 	l.version, l.vouchedSince, l.replicated = next.Version, found.VouchedSince, found.Replicated
+	l.intactSince = intactSince(found)
 	if time.Since(l.renewed) <= l.policy.Lease/2 {
 		return found, true, nil
 	}

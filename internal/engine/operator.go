@@ -247,7 +247,9 @@ func (e *Engine) Settle(ctx context.Context, entry Entry, v Verdict) (err error)
 // step runs twice.
 func (e *Engine) releaseOf(ctx context.Context, entry Entry) (store.Record, error) {
 	was, c := entry.seen.record, entry.seen.claim
-	if c.cause != CauseUnfinished && c.request == nil && c.undoing == nil && !c.stepsMayHaveExpired() {
+	// The steps that the store may have lost stay in doubt, although the call may go on.
+	lostSteps := c.question == mayGoOn && time.Since(c.historyFrom) < c.stepsTTL()
+	if !lostSteps && c.cause != CauseUnfinished && c.request == nil && c.undoing == nil && !c.stepsMayHaveExpired() {
 		now, err := e.inspect(ctx, entry.Identity, entry.ID)
 		if err != nil || len(now.Steps) == 0 {
 			return released(was.Version.Owner), err
@@ -255,7 +257,14 @@ func (e *Engine) releaseOf(ctx context.Context, entry Entry) (store.Record, erro
 	}
 	if !c.series.known() {
 		c.series = series{was.Version.Owner, c.started}
+		if lostSteps {
+			c.series.since = c.historyFrom
+		}
 	}
+	if c.forgotten || c.question == mayGoOn {
+		c.historyFrom = time.Now()
+	}
+	c.omitsSteps, c.question = c.omitsSteps || c.question == mayOmitSteps, 0
 	c.cause, c.failure, c.forgotten, c.blocked, c.reported, c.resumes = CauseUnfinished, nil, false, "", "", 0
 	// The owner stays, so that it can still save its answer if it is only slow.
 	return store.Record{State: store.Held, Version: newVersion(was.Version.Owner), TTL: max(was.TTL, c.ttl), Data: c.encode(entry.ID)}, nil

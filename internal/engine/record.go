@@ -35,20 +35,23 @@ const (
 
 // The tags of notes.
 const (
-	noteSeries     = iota + 1 // token(16) since(Unix ms)
-	noteCause                 // a Cause
-	noteFailure               // an answer record
-	noteStep                  // a path
-	noteForgotten             // any text
-	noteResultType            // text, which is package core's
-	noteRequest               // an answer record, whose bytes are package core's
-	noteResumes               // a number
-	noteBlocked               // "!", then the path of a step or nothing
-	noteReported              // as noteBlocked
-	noteUndoing               // an answer record
-	noteHadSteps              // any text
-	noteUndoCount             // a number
-	noteStepsTTL              // a number of ms
+	noteSeries      = iota + 1 // token(16) since(Unix ms)
+	noteCause                  // a Cause
+	noteFailure                // an answer record
+	noteStep                   // a path
+	noteForgotten              // any text
+	noteResultType             // text, which is package core's
+	noteRequest                // an answer record, whose bytes are package core's
+	noteResumes                // a number
+	noteBlocked                // "!", then the path of a step or nothing
+	noteReported               // as noteBlocked
+	noteUndoing                // an answer record
+	noteHadSteps               // any text
+	noteUndoCount              // a number
+	noteStepsTTL               // a number of ms
+	noteHistoryFrom            // a number of Unix ms
+	noteQuestion               // a number
+	noteOmitsSteps             // any text
 )
 
 // unchecked is the data of a released record whose writer does not know that
@@ -138,7 +141,8 @@ type claim struct {
 	// forgotten says that an attempt which the store has forgotten may have taken effect.
 	forgotten bool
 	// blocked is set if only an operator can help: to "!" and the step to settle, if there is one.
-	blocked string
+	blocked  string
+	question question
 	// resultType is [Request.ResultType].
 	resultType string
 
@@ -159,6 +163,11 @@ type carried struct {
 	// undoing is the definite error that the call has ended with. Its steps are being undone.
 	undoing   []byte
 	undoCount int // how many of them have an undo, whether or not that has run
+	// historyFrom is when the call began, or when an operator last vouched for it. A loss of
+	// older records does not stop it. It is zero until the first takeover.
+	historyFrom time.Time
+	// omitsSteps says that an operator has let the call succeed without steps that it has taken.
+	omitsSteps bool
 }
 
 // series is an attempt that found its key free, and the reruns that follow it.
@@ -253,6 +262,15 @@ func (c *claim) encode(id store.ID) []byte {
 	if c.hadSteps {
 		note(noteHadSteps, []byte{1})
 	}
+	if !c.historyFrom.IsZero() {
+		note(noteHistoryFrom, binary.AppendUvarint(nil, uint64(c.historyFrom.UnixMilli())))
+	}
+	if c.question > 0 {
+		note(noteQuestion, []byte{byte(c.question)})
+	}
+	if c.omitsSteps {
+		note(noteOmitsSteps, []byte{1})
+	}
 	host := c.host
 	if notes != nil {
 		host += "\x00" + string(notes)
@@ -293,6 +311,12 @@ func decodeClaim(id store.ID, data []byte) (claim, error) {
 			c.hadSteps = true
 		case noteStepsTTL:
 			c.shortestTTL = time.Duration(text.Number()) * time.Millisecond
+		case noteHistoryFrom:
+			c.historyFrom = time.UnixMilli(int64(text.Number()))
+		case noteQuestion:
+			c.question = question(text.Number())
+		case noteOmitsSteps:
+			c.omitsSteps = true
 		case noteRequest:
 			c.request = text.Rest()
 		case noteResumes:

@@ -4,9 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/idempotency/idempotency/store"
@@ -111,46 +108,6 @@ func (a *Attempt) BeginUndo(failure Answer, count int) error {
 		}
 	}
 	return nil
-}
-
-// UnreachedSteps returns the outermost steps that earlier attempts have begun and this one has
-// not. The error is an [ErrNotSure] if they can no longer be known.
-func (a *Attempt) UnreachedSteps() ([]Entry, error) {
-	l := a.lease
-	if !l.takeover {
-		return nil, nil
-	}
-	l.mu.Lock()
-	hadSteps := l.claim.hadSteps
-	l.mu.Unlock()
-	if hadSteps && l.series.known() && time.Since(l.series.since) >= l.claim.stepsTTL() {
-		return nil, fmt.Errorf("%w: %w", ErrNotSure, ErrStepsExpired)
-	}
-	listed, err := a.engine.readIndex(a, l.store, l.id)
-	if err != nil {
-		return nil, err
-	}
-	s := a.stepsOfCall()
-	s.mu.Lock()
-	unreached := slices.DeleteFunc(listed, func(path string) bool { return a.usedPaths[path] || IsUndo(path) || strings.Contains(path, "/") })
-	s.mu.Unlock()
-	steps, err := a.engine.getSteps(a, l.store, a.Identity, l.id, unreached)
-	for i := 0; err == nil && i < len(steps); i++ {
-		steps[i], err = a.lookForOpenTransaction(steps[i])
-	}
-	return slices.DeleteFunc(steps, func(step Entry) bool { return step.State == StateAbsent }), err
-}
-
-// lookForOpenTransaction looks again at a step that seems absent, and fails if a transaction
-// has it locked. A step under [Policy.SingleTransaction] has no claim, so only a write finds that.
-func (a *Attempt) lookForOpenTransaction(step Entry) (Entry, error) {
-	if step.State != StateAbsent {
-		return step, nil
-	}
-	st, free := a.engine.storeFor(a, step.Identity, time.Now()), released(a.lease.owner)
-	free.Data = []byte(unchecked)
-	rec, err := st.put(a, step.ID, step.seen.record.Version, free)
-	return a.engine.describe(step.Identity, step.ID, rec), err
 }
 
 // stepsToUndo returns the steps that have begun, and whose undos have not finished.

@@ -1,6 +1,7 @@
 package redisstore
 
 import (
+	"slices"
 	"strings"
 	"time"
 
@@ -103,7 +104,8 @@ func (s state) after(r heartbeatReply, announceFor time.Duration) state {
 // keptSince returns the time, counted as seen is, since which no store has left and this
 // one has kept all of its writes. dropped is the latest write that it has had no room for.
 func (s state) keptSince(dropped time.Time) time.Duration {
-	if !s.earlier.open { // A store may have left while that epoch was closed.
+	hasLeft := func(name string) bool { return !strings.Contains(s.earlier.roster, name) } // while an epoch was closed
+	if s.earlier.epoch == "" || s.roster == "" || slices.ContainsFunc(strings.Fields(s.roster), hasLeft) {
 		return 0
 	}
 	return s.seen + max(s.rosterSince.Sub(s.earlier.received), dropped.Sub(s.earlier.received))

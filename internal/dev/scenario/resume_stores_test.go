@@ -129,6 +129,7 @@ func TestAbandonedOrdersEndOnEveryStore(t *testing.T) {
 		},
 		"Redis that is flushed": func(t *testing.T) {
 			st, rdb := plain(t)
+			time.Sleep(2 * time.Second) // An order that is as old as its server may have been another's.
 			abandonOrders(t, st, func() { rig.Must(rdb.FlushAll(t.Context()).Result()) })
 		},
 	} {

@@ -66,8 +66,7 @@ func (w *world) checkEffects() *violation {
 				copies++
 			}
 			alternatives := slices.Contains(e.by.instead, earlier.by.function) || slices.Contains(earlier.by.instead, e.by.function)
-			// A loss takes away the error that a fallback was chosen by.
-			if alternatives && !w.db.lostDuring(period{earlier.by.arrived, e.at}) {
+			if alternatives {
 				return violated(oneAlternative, "%s has happened, and so has its alternative %s", earlier.receipt, e.receipt)
 			}
 		}

@@ -195,6 +195,8 @@ func (r *lossRound) examine(ctx context.Context, addrs []string, calls []*lossCa
 	}
 	for i, c := range retries {
 		switch {
+		case receipts[i] == historyLost:
+			r.unknown++
 		case receipts[i] == "" && c.mustFinish():
 			r.notRun++
 		case receipts[i] == "" && r.serversDie:

@@ -7,15 +7,21 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/engine"
 )
 
 // resumerEnv makes the program a client that has only the text of each key.
 const resumerEnv = "IDEMPOTENCY_TORTURE_RESUMER"
+
+// historyLost takes the place of the receipt of a call that waits for an operator, because
+// its servers cannot tell that all of its records have been put back.
+const historyLost = "history lost"
 
 type resumerSpec struct {
 	Addrs []string
@@ -74,6 +80,10 @@ func resume() error {
 				receipts[i], err = client.charge(ctx, c.Op, c.Key, tryOften, client.send(keepReply))
 				if idempotency.Reason(err) != idempotency.ReasonOutcomeUnknown {
 					return err
+				}
+				if strings.Contains(err.Error(), engine.ErrHistoryLost.Error()) {
+					receipts[i] = historyLost
+					return nil
 				}
 				if !c.mustFinish() || time.Now().After(end) {
 					return nil

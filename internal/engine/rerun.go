@@ -1,0 +1,141 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/idempotency/idempotency/store"
+)
+
+// An attempt that takes a call over must not contradict the earlier ones. This file has
+// what it can find out about them. A first attempt reads nothing.
+
+// question is what an attempt has stopped to ask an operator, whose release answers it. The
+// values are stored.
+type question uint8
+
+const (
+	mayGoOn      question = iota + 1 // although the call's history may be lost
+	mayOmitSteps                     // although an earlier attempt has taken them
+)
+
+// ErrHistoryLost is why a call may not go on.
+var ErrHistoryLost = errors.New("the store may have lost how far the call got, such as a fallback or an undo; " +
+	"find out, and then give the call its answer, or release it to let it go on")
+
+// CheckHistory fails if the store may have lost some of what earlier attempts did, and nobody
+// may have put that back. A step that ran now could then follow its own fallback, or an undo.
+// A call that is being undone is safe, since it never goes forward. a is a call's or a step's.
+func (a *Attempt) CheckHistory() error {
+	call := a.lease
+	if a.Step != "" && call != nil {
+		call = a.stepsOfCall().call.lease
+	}
+	if call == nil || !call.takeover {
+		return nil
+	}
+	call.mu.Lock()
+	defer call.mu.Unlock()
+	c := &call.claim
+	// With a series, the index tells that the steps have expired.
+	expired := !call.series.known() && time.Since(c.historyFrom) >= c.stepsTTL()
+	if c.undoing != nil || !expired && !c.historyFrom.Before(a.lease.intactSince) {
+		return nil
+	}
+	c.question = mayGoOn
+	return ErrHistoryLost
+}
+
+// intactSince returns the moment since which the store lacks nothing, by the result of a claim.
+func intactSince(granted store.Record) time.Time {
+	if since := granted.PutBackSince; !since.IsZero() && since.Before(granted.VouchedSince) {
+		return since
+	}
+	return granted.VouchedSince
+}
+
+// HadSteps reports whether this attempt has begun a step, or an earlier one is known to have.
+func (a *Attempt) HadSteps() bool {
+	a.lease.mu.Lock()
+	defer a.lease.mu.Unlock()
+	return a.lease.claim.hadSteps
+}
+
+// MayHaveOmittedSteps reports whether a call's success needs a look at [Attempt.UnreachedSteps].
+// A run that has taken no step cannot have repeated one under another name.
+func (a *Attempt) MayHaveOmittedSteps() bool {
+	l := a.lease
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.takeover && a.Step == "" && a.steps.Load() != nil && l.taken == nil && !l.claim.omitsSteps
+}
+
+// NoteOmission records that a success was refused for an unreached step, so that a release accepts it.
+func (a *Attempt) NoteOmission() {
+	a.lease.mu.Lock()
+	defer a.lease.mu.Unlock()
+	a.lease.claim.question = mayOmitSteps
+}
+
+// UnreachedSteps returns the outermost steps that earlier attempts have begun and this one has
+// not. The error is an [ErrNotSure] if they can no longer be known.
+func (a *Attempt) UnreachedSteps() ([]Entry, error) {
+	steps, err := a.earlierSteps(func(_ *steps, path string) (string, bool) {
+		return path, !a.usedPaths[path] && !IsUndo(path) && !strings.Contains(path, "/") && !strings.Contains(path, "%fix")
+	})
+	for i := 0; err == nil && i < len(steps); i++ {
+		steps[i], err = a.lookForOpenTransaction(steps[i])
+	}
+	return slices.DeleteFunc(steps, func(step Entry) bool { return step.State == StateAbsent }), err
+}
+
+// StepsWithoutTheirUndos returns the finished steps for which an earlier attempt has listed an
+// undo, and this one has given none. The error is as for [Attempt.UnreachedSteps].
+func (a *Attempt) StepsWithoutTheirUndos() ([]Entry, error) {
+	steps, err := a.earlierSteps(func(s *steps, path string) (string, bool) {
+		step, isUndo := UndoneStep(path)
+		return step, isUndo && !s.known[path]
+	})
+	return slices.DeleteFunc(steps, func(step Entry) bool { return step.State != StateDone }), err
+}
+
+// earlierSteps looks at the step that pick chooses for each path in the index, if it chooses
+// one. pick is called with s.mu held.
+func (a *Attempt) earlierSteps(pick func(s *steps, path string) (step string, ok bool)) ([]Entry, error) {
+	l := a.lease
+	if !l.takeover {
+		return nil, nil
+	}
+	if a.HadSteps() && l.series.known() && time.Since(l.series.since) >= l.claim.stepsTTL() {
+		return nil, fmt.Errorf("%w: %w", ErrNotSure, ErrStepsExpired)
+	}
+	listed, err := a.engine.readIndex(a, l.store, l.id)
+	if err != nil {
+		return nil, err
+	}
+	var picked []string
+	s := a.stepsOfCall()
+	s.mu.Lock()
+	for _, path := range listed {
+		if step, ok := pick(s, path); ok {
+			picked = append(picked, step)
+		}
+	}
+	s.mu.Unlock()
+	return a.engine.getSteps(a, l.store, a.Identity, l.id, picked)
+}
+
+// lookForOpenTransaction looks again at a step that seems absent, and fails if a transaction
+// has it locked. A step under [Policy.SingleTransaction] has no claim, so only a write finds that.
+func (a *Attempt) lookForOpenTransaction(step Entry) (Entry, error) {
+	if step.State != StateAbsent {
+		return step, nil
+	}
+	st, free := a.engine.storeFor(a, step.Identity, time.Now()), released(a.lease.owner)
+	free.Data = []byte(unchecked)
+	rec, err := st.put(a, step.ID, step.seen.record.Version, free)
+	return a.engine.describe(step.Identity, step.ID, rec), err
+}
