@@ -119,6 +119,9 @@ func DeriveKey(ctx context.Context, step string) string {
 // headers and trailers set so far are the answer, whatever the handler returns. Nothing
 // but the transaction saves that answer, even if it ends after the handler.
 //
+// Inside a step, ctx must be the step's. Complete fails if it is from outside the step, but
+// cannot tell that in a goroutine that the step has started.
+//
 // If Complete fails, tx can no longer commit. The error is a [store.ErrNotOwner] if
 // the key has passed to another attempt. In a call that has no key, Complete saves nothing.
 func Complete(ctx context.Context, tx store.Tx, resp any) error {

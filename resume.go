@@ -24,8 +24,8 @@ import (
 // or from its steps, mean that nothing happened. It has a lease and a grace period to finish in.
 //
 // Resuming starts with [New] and ends with [Guard.Close]. It reports [GaveUp], once, at
-// [WithMaxReruns], when the call is older than its TTL, or at a step that only an operator can
-// settle. When that step is settled, it goes on by itself.
+// [WithMaxReruns], when the call is older than its TTL, or at a step or a rerun that needs an
+// operator. When that is settled, it goes on by itself.
 //
 // WithResume goes inside a [ForMethod] that names one unary method or one [Operation], and
 // needs [WithEncryption]. [Do] then takes no options of its own, since a server that resumes

@@ -100,6 +100,11 @@
 // when the last of them saw the old data. If one was dropped, or none has reported, it is when the
 // epoch began. A store that no other knows of, and that dies first, can make it too early.
 //
+// A claim also carries an earlier date, [store.Record.PutBackSince], since which everything has been put
+// back. It is the latest, over the stores that report, of when each first saw the present roster, and of
+// the last write that its log had no room for. If a store is dropped, or none reports, it is the date of
+// the loss.
+//
 // The first marker on a Redis that an earlier release has used takes the date from that release's key
 // idem:epoch:N. If there are only records, it takes the start of the Redis process, unless that has been
 // flushed, has evicted, or has a second replication ID. For a rollback, a store writes each date to
@@ -114,11 +119,12 @@
 //	at, wall                Redis's time and the sender's at the last heartbeat
 //	age                     the epoch's age, which ignores backward steps
 //	?NAME, @NAME, #NAME     a store's state, when it was last heard, and its stamp
-//	roster, rev             the names, and a count of their changes; a store fetches the names when that changes
+//	roster, rev             the names in order, and a count of their changes; a store fetches the names when that changes
 //	size, stale, merged     the roster's length, whether it must be rebuilt, and the last one that a store reported
 //	copyEpoch, copyRev      the epoch and rev of the copy that survived
 //	survivor, seen, unseen  whether a store from before has reported, the date so far, and the earliest date if none does
 //	lost                    the date, counted from the epoch's beginning; it is set when the epoch opens
+//	kept                    the date since which everything has been put back, counted in the same way
 //
 // Times are in milliseconds, and stamps in microseconds. The marker expires 30 days after the last
 // store has gone. The decisions that stores share are in epoch.lua, and the others in rules.go.
