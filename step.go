@@ -96,6 +96,10 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 // unknown gives its call [ReasonOutcomeUnknown], whatever the handler returns, until it is
 // settled: by an operator, or by [WithRerun] or [WithReconcile] among opts.
 //
+// A rerun also waits for an operator if it could contradict an earlier run: if the store may
+// have lost how far the call got, or if it would succeed without a step that an earlier run
+// took. The latter is all that catches a step that a deploy renames, and by then it has run again.
+//
 // Steps may run concurrently, and nest 8 deep. A call may have 10,000, each with a
 // name of its own of up to 255 bytes. They are kept for the call's TTL, counted
 // from its first attempt; after that the call is left for an operator.

@@ -83,8 +83,9 @@ func (a *Attempt) NoteOmission() {
 // UnreachedSteps returns the outermost steps that earlier attempts have begun and this one has
 // not. The error is an [ErrNotSure] if they can no longer be known.
 func (a *Attempt) UnreachedSteps() ([]Entry, error) {
-	steps, err := a.earlierSteps(func(_ *steps, path string) (string, bool) {
-		return path, !a.usedPaths[path] && !IsUndo(path) && !strings.Contains(path, "/") && !strings.Contains(path, "%fix")
+	steps, err := a.earlierSteps(func(_ *steps, _ []string, path string) (string, bool) {
+		isStep := !IsUndo(path) && !strings.HasSuffix(path, noUndoSuffix) && !strings.Contains(path, "%fix")
+		return path, isStep && !a.usedPaths[path] && !strings.Contains(path, "/")
 	})
 	for i := 0; err == nil && i < len(steps); i++ {
 		steps[i], err = a.lookForOpenTransaction(steps[i])
@@ -92,19 +93,23 @@ func (a *Attempt) UnreachedSteps() ([]Entry, error) {
 	return slices.DeleteFunc(steps, func(step Entry) bool { return step.State == StateAbsent }), err
 }
 
+// noUndoSuffix ends a path in the index that names no key. It says that the step has no undo,
+// although the index predicted one.
+const noUndoSuffix = "%noundo"
+
 // StepsWithoutTheirUndos returns the finished steps for which an earlier attempt has listed an
 // undo, and this one has given none. The error is as for [Attempt.UnreachedSteps].
 func (a *Attempt) StepsWithoutTheirUndos() ([]Entry, error) {
-	steps, err := a.earlierSteps(func(s *steps, path string) (string, bool) {
+	steps, err := a.earlierSteps(func(s *steps, listed []string, path string) (string, bool) {
 		step, isUndo := UndoneStep(path)
-		return step, isUndo && !s.known[path]
+		return step, isUndo && !s.known[path] && !slices.Contains(listed, step+noUndoSuffix)
 	})
 	return slices.DeleteFunc(steps, func(step Entry) bool { return step.State != StateDone }), err
 }
 
 // earlierSteps looks at the step that pick chooses for each path in the index, if it chooses
 // one. pick is called with s.mu held.
-func (a *Attempt) earlierSteps(pick func(s *steps, path string) (step string, ok bool)) ([]Entry, error) {
+func (a *Attempt) earlierSteps(pick func(s *steps, listed []string, path string) (step string, ok bool)) ([]Entry, error) {
 	l := a.lease
 	if !l.takeover {
 		return nil, nil
@@ -120,7 +125,7 @@ func (a *Attempt) earlierSteps(pick func(s *steps, path string) (step string, ok
 	s := a.stepsOfCall()
 	s.mu.Lock()
 	for _, path := range listed {
-		if step, ok := pick(s, path); ok {
+		if step, ok := pick(s, listed, path); ok {
 			picked = append(picked, step)
 		}
 	}

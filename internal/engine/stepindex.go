@@ -38,6 +38,8 @@ type stepIndex struct {
 	began   time.Time
 	earlier bool // another attempt may have run steps
 
+	predicted []string // the paths of the first entry, if this attempt made it
+
 	claimed time.Time // when the call began, by its claim
 	note    journal
 }
@@ -121,6 +123,7 @@ func (x *stepIndex) add(ctx context.Context, step string, place *member) error {
 	for paths := x.missing(wanted); len(paths) > 0; paths = x.missing(wanted) {
 		if x.journal.length == 0 {
 			paths = x.call.engine.stepPredictor.predict(x.call.Method, paths)
+			x.predicted = paths
 		}
 		written, _, err := x.journal.append(ctx, x.entry(paths...), time.Until(x.expires()), place, x.load)
 		if err != nil {
@@ -150,9 +153,15 @@ func (x *stepIndex) entry(paths ...string) []byte {
 	return entry
 }
 
-// missing needs x.mu.
+// missing returns what the index lacks for paths, which has each step with its undo. It needs x.mu.
 func (x *stepIndex) missing(paths []string) []string {
-	return slices.DeleteFunc(slices.Clone(paths), func(path string) bool { return x.listed[path] })
+	wanted := slices.Clone(paths)
+	for _, path := range x.predicted {
+		if step, isUndo := UndoneStep(path); isUndo && slices.Contains(paths, step) && !slices.Contains(paths, path) {
+			wanted = append(wanted, step+noUndoSuffix)
+		}
+	}
+	return slices.DeleteFunc(wanted, func(path string) bool { return x.listed[path] })
 }
 
 // load takes in an entry that another attempt wrote.
@@ -238,7 +247,8 @@ func (p *stepPredictor) learn(method string, paths []string) {
 // predict returns the paths to list for a call whose first step has the paths first.
 func (p *stepPredictor) predict(method string, first []string) []string {
 	if slot := p.byMethod.Snapshot()[method]; slot != nil {
-		if last := slot.Load(); last != nil && last.confirmed && slices.Equal(last.paths[:min(len(first), len(last.paths))], first) {
+		last, n := slot.Load(), len(first)
+		if last != nil && last.confirmed && len(last.paths) > n && slices.Equal(last.paths[:n], first) && !IsUndo(last.paths[n]) {
 			return last.paths
 		}
 	}

@@ -193,18 +193,20 @@ func TestADeployThatRemovesAnUndoSkipsNoRefund(t *testing.T) {
 		rig.WantText(t, a.Charge("k").Err, `step "charge" had an undo`)
 		e.Want(t, "reserve", "charge")
 	})
-	rig.SimulateCase(t, "but a step that was only expected needs none", func(t *testing.T, r *rig.Service) {
-		var e rig.Effects
-		a := r.Replica(idempotency.WithRerun())
-		for _, key := range []string{"a", "b"} {
-			r.Script(then(e.Steps("reserve"), charging(&e, refunds, rig.FailWith(nil))))
-			a.Charge(key).WantCode(codes.OK)
-		}
-		r.Script(then(e.Steps("reserve"), breaking), then(e.Steps("reserve"), declining))
-		a.Charge("k")
-		rig.WantText(t, a.Charge("k").WantCode(codes.FailedPrecondition).Err, "declined")
-		wantListed(t, a)
-	})
+	for name, steps := range map[string][]string{"step": {"reserve"}, "undo": {"reserve", "charge"}} {
+		rig.SimulateCase(t, "but does not wait for another call's "+name, func(t *testing.T, r *rig.Service) {
+			var e rig.Effects
+			a := r.Replica(idempotency.WithRerun())
+			for _, key := range []string{"a", "b"} {
+				r.Script(then(e.Steps("reserve"), charging(&e, refunds, rig.FailWith(nil))))
+				a.Charge(key).WantCode(codes.OK)
+			}
+			r.Script(then(e.Steps(steps...), breaking), then(e.Steps(steps...), declining))
+			a.Charge("k")
+			rig.WantText(t, a.Charge("k").WantCode(codes.FailedPrecondition).Err, "declined")
+			wantListed(t, a)
+		})
+	}
 }
 
 func TestASuccessThatOmitsAnEarlierRunsStep(t *testing.T) {

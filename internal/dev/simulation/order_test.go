@@ -38,7 +38,7 @@ var orders = rapid.Custom(func(t *rapid.T) scenario {
 	s.handler = function{policy{recovery: rerun}, block{g.undoableStep(t)}}
 	s.handler.body = append(s.handler.body, listOf(t, 0, 3, g.orderStatement)...)
 	s.handler.body = append(s.handler.body, step{name: lastStep, function: g.orderFunction(t)})
-	s.first = g.call(t)
+	s.first, s.transactions = g.call(t), g.transactions
 	s.traps = listOf(t, 0, 4, func(t *rapid.T) trap {
 		return trap{rapid.IntRange(1, 16).Draw(t, ""), time.Duration(rapid.IntRange(0, 8).Draw(t, "")) * tick, g.fault(t, 0, false)}
 	})
@@ -181,6 +181,9 @@ func (w *world) awaitOrder() (entry idempotency.Entry, _ *violation) {
 			time.Sleep(slowness) // for any effect that is still on its way
 			return entry, w.checkInSight()
 		}
+		if time.Since(w.began) > 12*lease && w.db.lostDuring(period{w.began, time.Now()}) {
+			return entry, nil // It may wait for a person, or for a result that is gone.
+		}
 		for _, e := range entry.Steps {
 			if entry.GaveUp && e.State == idempotency.StateUnknown && w.handler.body.leavesToPerson(e.Step) {
 				err := w.console.Settle(context.Background(), e, must(w.investigate(e.Call, false)))
@@ -255,6 +258,31 @@ func TestGeneratedOrders(t *testing.T) {
 			r.Fatal(found)
 		}
 	})
+}
+
+// ordersWithALoss have no client that returns, and no transaction, whose rows would be lost too.
+var ordersWithALoss = rapid.Custom(func(t *rapid.T) scenario {
+	s := orders.Filter(func(s scenario) bool { return !s.transactions }).Draw(t, "")
+	after := time.Duration(rapid.IntRange(1, 12).Draw(t, "")) * lease / 2
+	lostFrom := time.Duration(rapid.IntRange(1, 24).Draw(t, "")) * tick / 2
+	s.events = []timedEvent{{after, loss{after - lostFrom}}}
+	return s
+})
+
+func TestGeneratedOrdersWithALoss(t *testing.T) {
+	t.Parallel()
+	for seed := range 500 {
+		s := ordersWithALoss.Example(seed)
+		if found := playOrder(t, s, flaws{}); found != nil {
+			t.Fatalf("order %d: %#v\n%v", seed, s, found)
+		}
+	}
+	for seed := range 5000 {
+		if found := playOrder(t, ordersWithALoss.Example(seed), flaws{lossUnnoticed: true}); found != nil && found.invariant == orderIsWhole {
+			return
+		}
+	}
+	t.Error("every order was whole, although its loss went unnoticed")
 }
 
 func TestSimulationFindsAnOrderLeftHalfDone(t *testing.T) {

@@ -32,6 +32,8 @@ type scenario struct {
 	// resumed says that the scenario is an order. Only an order has traps.
 	resumed bool
 	traps   []trap
+	// transactions says that an order has one.
+	transactions bool
 }
 
 // GoString is how rapid prints a scenario.

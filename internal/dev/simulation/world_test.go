@@ -157,7 +157,7 @@ func (w *world) close() {
 	for _, g := range guards {
 		closeNow(g)
 	}
-	time.Sleep(lease)
+	time.Sleep(lease + slowness)
 }
 
 // call sends the request, and notes the reply unless its server dies first.
