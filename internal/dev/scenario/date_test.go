@@ -53,6 +53,12 @@ func (s *forgetful) Put(ctx context.Context, id store.ID, old store.Version, nex
 	return rec, err
 }
 
+func (s *forgetful) Scan(ctx context.Context, q store.Query) (store.Page, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.Store.Scan(ctx, q)
+}
+
 func useForgetfulStore(r *rig.Service) *forgetful {
 	st := &forgetful{Store: r.Store}
 	r.Store = st
