@@ -42,7 +42,8 @@ func (a *Attempt) CheckHistory() error {
 	c := &call.claim
 	// With a series, the index tells that the steps have expired.
 	expired := !call.series.known() && time.Since(c.historyFrom) >= c.stepsTTL()
-	if c.undoing != nil || !expired && !c.historyFrom.Before(a.lease.intactSince) {
+	intact := c.historyFrom.Add(time.Millisecond).After(a.lease.intactSince) // The stored time is rounded down.
+	if c.undoing != nil || intact && !expired {
 		return nil
 	}
 	c.question = mayGoOn

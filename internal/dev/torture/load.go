@@ -122,7 +122,9 @@ func (r *round) replay(ctx context.Context, ops []*operation, settled bool) ([]*
 				if e.answered {
 					return nil
 				}
-				if !settled && op.needsOperator() && idempotency.Reason(err) == idempotency.ReasonOutcomeUnknown {
+				// The guard lets no rerun succeed whose steps have new names.
+				hopeless := !settled && op.needsOperator() || r.broken == breakStepNames && op.policy == bySteps
+				if hopeless && idempotency.Reason(err) == idempotency.ReasonOutcomeUnknown {
 					break
 				}
 				if wait.Sleep(ctx, lease/3) != nil {
