@@ -76,6 +76,18 @@ func WithStoreTimeout(d time.Duration) Option {
 // WithSaveBeforeReply makes every caller wait until its answer is saved. By default
 // an answer is sent while it is being saved, wherever that is safe. Use this on
 // platforms that freeze a process after its response. It is guard-wide.
+//
+// It costs a first call one more round trip. A crash before the save still leaves the key
+// unknown, but the caller has then had no answer. If the save fails, the caller gets its answer
+// all the same. Without the option, a caller waits for the save only if:
+//
+//   - another attempt could take the key over, as under [WithRerun] or [WithReconcile];
+//   - duplicates do not wait, or the store waits for replicas;
+//   - the claim was last renewed over half a lease ago, or was found in another owner's hands;
+//   - the call is one of [Do], or its handler has called [Complete];
+//   - the handler did nothing, or left the key unknown;
+//   - the server has 1,024 saves under way;
+//   - the answer is over 1 MiB, or is over 64 KiB and would queue behind other large ones.
 func WithSaveBeforeReply() Option {
 	return guardOption("WithSaveBeforeReply", nil, func(c *config) { c.saveFirst = true })
 }
@@ -94,8 +106,8 @@ func WithEncryption(key []byte) Option {
 
 // WithDecryptionKeys gives further keys that stored answers may be encrypted
 // with. To rotate, first give every server the new key here; then move it to
-// [WithEncryption], and keep the old one here for the longest TTL. An answer
-// whose key is missing is [ReasonResultLost]. It is guard-wide.
+// [WithEncryption], and keep the old one here for the longest TTL, and until no key from before
+// is unknown. An answer whose key is missing is [ReasonResultLost]. It is guard-wide.
 func WithDecryptionKeys(keys ...[]byte) Option {
 	return guardOption("WithDecryptionKeys", checkKeys(keys...), func(c *config) {
 		for _, key := range keys {
@@ -142,8 +154,8 @@ func WithAuditLog(logger *slog.Logger) Option {
 	return guardOption("WithAuditLog", checkGiven(logger != nil), func(c *config) { c.auditLog = logger })
 }
 
-// WithHashedLogs is for keys and scopes that carry personal data. Both logs then
-// show the first 32 hex digits of their HMAC-SHA-256 under secret, which has at
+// WithHashedLogs is for keys and scopes that carry personal data. For a key, a scope or a step,
+// both logs then show the first 32 hex digits of its HMAC-SHA-256 under secret, which has at
 // least 16 bytes. Observers still get them as they are. It is guard-wide.
 func WithHashedLogs(secret []byte) Option {
 	var err error

@@ -117,7 +117,8 @@ func (g *Guard) Shutdown(ctx context.Context, srv *grpc.Server) error {
 }
 
 // Ready is a readiness check. It fails once the guard is closing, and while the
-// store does not answer a read or, as Redis may after a loss, keeps refusing new keys.
+// store does not answer a read or keeps refusing new keys. On Redis that means for 2 seconds,
+// whether it has lost records, is full, is evicting or refuses writes.
 func (g *Guard) Ready(ctx context.Context) error {
 	if err := g.core.Engine.Ready(ctx); err != nil {
 		return fmt.Errorf("idempotency: not ready: %w", err)

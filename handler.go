@@ -87,7 +87,8 @@ func callOf(c engine.Claim) Call {
 
 // FromContext returns the call that a handler or a reconciler is working on.
 // For a call that has no key it reports false, and only ID is set: a random one,
-// which stays the same for a call that has come through a guard.
+// which stays the same for a call that has come through a guard. With no guard it is new each
+// time, so read it once.
 func FromContext(ctx context.Context) (Call, bool) {
 	if a := core.Attempt(ctx); a != nil {
 		return callOf(a.Claim), true

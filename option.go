@@ -83,8 +83,8 @@ func ForMethod(name string, opts ...Option) Option {
 //
 // It goes inside [ForMethod]. A method takes a name of the form "/pkg.Service/Method".
 // A service takes "/pkg.Service/*", and each of its methods keeps its last part.
-// Events, metrics, [FromContext] and idemctl use this name, and [Guard.Inspect] takes
-// either. [WithDefaults] leaves it.
+// Events, metrics, [FromContext] and idemctl use this name, and [Guard.Inspect] takes either.
+// [Guard.Settle] takes either method's response. [WithDefaults] does not drop the name.
 //
 // Each method keeps its own policy. Give both the same key field and ignored fields, or a
 // retry may get [ReasonKeyReused].
@@ -114,8 +114,8 @@ func Off() Option {
 // any other with its key. [Guard.Ready] still fails while the store is down.
 //
 // Servers share a note of 32 bytes for each recent key, with no answer, scope or key in it. A
-// note never decides a call, so a key that was only observed is new to a server that guards
-// the method. Observing misses these things:
+// note never decides a call, so a key that was only observed is new to a server that guards the
+// method. "idemctl stats" counts the notes as released records. Observing misses these things:
 //
 //   - There are at most 262,144 notes, so a busy service forgets keys before their TTL.
 //     [Stats.EvictedNotes] counts those.
@@ -185,9 +185,9 @@ func WithGrace(d time.Duration) Option {
 
 // WithMaxAbandoned sets how many handlers of one method and scope may go on after
 // their callers have left. Beyond that the scope's new keys get
-// [ReasonOverloaded], and beyond twice that, counting all scopes, everybody's do.
-// This lets a server recover from a stall. The default is 50; raise it where
-// callers routinely leave and come back for their answer.
+// [ReasonOverloaded], and beyond twice that in all scopes, everybody's do. A scope counts
+// towards that total for no more than n. This lets a server recover from a stall. The default
+// is 50; raise it where callers routinely leave and come back for their answer.
 func WithMaxAbandoned(n int) Option {
 	var err error
 	if n < 1 || n > math.MaxInt32 {
@@ -212,8 +212,8 @@ func WithRetryableCodes(retryable ...codes.Code) Option {
 }
 
 // WithRerun runs the handler again when a retry finds the outcome unknown. It
-// is for handlers that are safe to repeat, such as those that use [Complete].
-// It replaces a wider scope's [WithReconcile].
+// is for handlers that are safe to repeat, such as those whose effects are in steps, or commit
+// with [Complete]. It replaces a wider scope's [WithReconcile].
 func WithRerun() Option {
 	return Option{policy: policy.Rerun()}
 }

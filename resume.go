@@ -29,8 +29,9 @@ import (
 //
 // WithResume goes inside a [ForMethod] that names one unary method or one [Operation], and
 // needs [WithEncryption]. [Do] then takes no options of its own, since a server that resumes
-// the call would lack them. A request of more than 64 KiB gets InvalidArgument, and does not run.
-// A gRPC or Connect call that has no key gets a random one, so that it ends too.
+// the call would lack them. The method cannot have [WithSingleTransaction], but its steps can.
+// A request of more than 64 KiB gets InvalidArgument, and does not run. A gRPC or Connect call
+// that has no key gets a random one, so that it ends too.
 func WithResume[Req, Resp any](fn func(ctx context.Context, scope string, req Req) (Resp, error)) Option {
 	encode := policy.NewRequestFunc("WithResume", func(_ context.Context, req Req) ([]byte, error) {
 		body := encodeResult(req)
@@ -82,7 +83,7 @@ func (c *config) resumables(g *core.Guard) (map[string]engine.Resumable, error) 
 // WithUndo is an option of a [Step], and T is that step's result. If the call ends with a
 // definite error, the undos of the steps that have succeeded run, newest first, before that
 // error becomes the answer. The error is recorded first. A later run of the handler only
-// learns the undos: steps give their results until it has them all, and no step runs.
+// learns the undos: finished steps give their results, and no step runs.
 //
 // Each undo is a step, named as its step with "%undo" after it. It has an ID of its own, and
 // opts are its options, such as [WithRerun] or [WithReconcile]. Only success finishes it: a

@@ -47,7 +47,8 @@ const (
 	// CauseError is a handler's error that only says that something broke, such as
 	// Unavailable.
 	CauseError = Cause(engine.CauseError)
-	// CauseDoubt is [OutcomeUnknown], or a downstream call that was in doubt.
+	// CauseDoubt is [OutcomeUnknown], a downstream call that was in doubt, a step that needs an
+	// operator, or a rerun that could contradict an earlier run.
 	CauseDoubt = Cause(engine.CauseDoubt)
 	// CauseCancelled is a handler that failed after its context had ended.
 	CauseCancelled = Cause(engine.CauseCancelled)
@@ -258,7 +259,7 @@ type Verdict struct{ v policy.Verdict }
 
 // Succeeded is the verdict that the call took effect, and resp is its answer: the
 // method's response, or the result of [Do] or [Step]. For a server stream, it is one
-// message or a slice of them.
+// message or a slice of them; "idemctl resolve" can give only one.
 func Succeeded(resp any) Verdict {
 	return Verdict{policy.Verdict{Finding: engine.FoundAnswer, Response: resp}}
 }

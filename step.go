@@ -25,7 +25,12 @@ type Operation struct {
 	Scope, Name, Key string
 	// Request, if not nil, is fingerprinted, so that the key is refused with another
 	// request, and is given to a reconciler. It is a protobuf message, or any value that
-	// JSON can carry whole. Do refuses any other, and names the field.
+	// JSON can carry whole. Do refuses any other, and names the field. It is only compared,
+	// so unlike a result it may hold interfaces, and types that have no unmarshaler.
+	//
+	// Its unexported fields and its Go type do not count, so Charge{Cents: 5} matches
+	// Refund{Cents: 5} under one Name and Key. Tag a new field omitempty or omitzero, or a
+	// redelivery across the deploy gets [ReasonKeyReused].
 	Request any
 	// FirstSent, if not zero, is when the operation could first have been run, such as when
 	// its message was published. If the store has no record, and may have lost or expired one
@@ -40,7 +45,8 @@ type Operation struct {
 //
 // Do returns once its result is saved, so the process may exit at once. If the store is
 // failing, it waits for up to one lease or until ctx ends, and then returns the result while
-// the guard goes on trying.
+// the guard goes on trying. If fn has given [Complete] a transaction that is still open, only
+// its commit saves the result.
 //
 // T is a protobuf message, or a type that comes back equal from JSON. Do refuses any other
 // before fn runs, such as an interface, or a struct that has only unexported fields. The first
@@ -96,9 +102,15 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 // unknown gives its call [ReasonOutcomeUnknown], whatever the handler returns, until it is
 // settled: by an operator, or by [WithRerun] or [WithReconcile] among opts.
 //
-// A rerun also waits for an operator if it could contradict an earlier run: if the store may
-// have lost how far the call got, or if it would succeed without a step that an earlier run
-// took. The latter is all that catches a step that a deploy renames, and by then it has run again.
+// A rerun also stops for an operator where it could contradict an earlier run. That is so after
+// a loss of records, unless all of them have been put back. It is also so if the rerun would
+// succeed without an outermost step that an earlier run took, as when a deploy has renamed or
+// removed one. By then a renamed step has run again under its new name.
+//
+// A step with [WithRerun] or [WithReconcile] waits until its result is saved. A step with no
+// option does not, so a crash just after it can leave it unknown. The next step waits up to a
+// lease for that save, and otherwise gets [ReasonStoreUnavailable]. So a crash inside one step
+// leaves no doubt about those before it.
 //
 // Steps may run concurrently, and nest 8 deep. A call may have 10,000, each with a
 // name of its own of up to 255 bytes. They are kept for the call's TTL, counted

@@ -27,11 +27,13 @@ import (
 // Header matchers and an error handler may be given before or after it. The
 // error handler gets every error unchanged and writes the body. Its status is
 // replaced only if it is the usual one for the gRPC code, and its own Retry-After
-// stands. Forward-response options run after Idempotent-Replayed is set.
+// stands. The default handler puts the reason, and the first response of a DUPLICATE, in the
+// body's details. Forward-response options run after Idempotent-Replayed is set.
 //
 // Register services with Register…Handler, Register…HandlerFromEndpoint or
 // Register…HandlerClient. Register…HandlerServer skips interceptors, and so the
-// guard: its routes answer 500 without running, except to those three.
+// guard: its routes answer 500 without running, except to GET, HEAD and OPTIONS. So put
+// services that need no guard on another mux.
 //
 // If an option is bad, each request fails with an error that names it.
 func WithIdempotency(opts ...Option) runtime.ServeMuxOption {

@@ -34,9 +34,9 @@ import (
 // its CallInfo is. With an error, the caller finds the trailers in Meta.
 //
 // In a call that has a key, an error with a gRPC status keeps its code, as those of
-// [idempotency.Permanent] and [idempotency.Step] do. With no key, Connect sends any
-// error that is not its own as unknown. The handler does not see the key in its
-// request's headers, so it can pass the request on.
+// [idempotency.Permanent] and [idempotency.Step] do. With no key, a step's error still does,
+// but Connect sends any other error that is not its own as unknown. The handler does not see
+// the key in its request's headers, so it can pass the request on.
 //
 // It panics if guard is nil.
 func NewInterceptor(guard *idempotency.Guard) connect.Interceptor {

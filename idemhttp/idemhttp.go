@@ -26,8 +26,9 @@ import (
 )
 
 // Middleware returns a middleware that guards requests that have a key. Put it directly
-// around a router, once that has its own middleware, or on a route. Authentication goes
-// outside it. GET, HEAD and OPTIONS pass through untouched.
+// around a router, once that has its own middleware, or on a route. With chi, give it to Use
+// after the Recoverer. Authentication goes outside it. GET, HEAD and OPTIONS pass through
+// untouched.
 //
 // A key stands for one request: its method, host name, path, query and body. With
 // any other it gets 422. JSON may differ in spacing and in the order of members, a
@@ -85,8 +86,8 @@ func WithKeyFunc(fn func(*http.Request) (string, error)) Option {
 }
 
 // WithMaxBodySize sets the size in bytes above which a request gets 413 and does
-// not run. It applies to requests that have a key, and under [WithKeyFunc] to all.
-// The default is 4 MiB.
+// not run. It applies to requests that have a key, and under [WithKeyFunc] to all. If
+// Content-Length is over the limit, none of the body is read. The default is 4 MiB.
 func WithMaxBodySize(n int64) Option {
 	return func(c *config) { c.maxBody = n }
 }

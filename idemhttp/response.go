@@ -22,7 +22,8 @@ import (
 )
 
 // Response is the answer to an HTTP request, for [idempotency.Complete] and
-// [idempotency.Succeeded].
+// [idempotency.Succeeded]. [idempotency.Guard.Inspect] shows a stored body under a type name
+// that has its status, such as "http.Status201".
 type Response struct {
 	// Status is from 200 to 499. Zero means 200.
 	Status int `json:"http_status"`

@@ -128,4 +128,13 @@
 //
 // Times are in milliseconds, and stamps in microseconds. The marker expires 30 days after the last
 // store has gone. The decisions that stores share are in epoch.lua, and the others in rules.go.
+//
+// # How it is tested
+//
+// TestSchedules runs the store's own scripts against a model of Redis on a fake clock. Each
+// seeded schedule draws 25 events, which overlap under load and keep to the assumptions above.
+// Redis is flushed, restarted, failed over or restored, evicts, or steps its clock. Servers
+// start, leave and die, and their links stall or are cut. A schedule fails if new keys do not
+// resume, or if a key runs twice or gets another answer although it is dated or its server is
+// running.
 package redisstore

@@ -61,7 +61,8 @@ func WithEvictionRisk() Option {
 // WithReplicas makes claims and answers count only once n replicas have them,
 // so that promoting one of those replicas loses none. It costs a round trip and
 // the replication delay for each. While fewer than n replicas answer, new keys
-// are refused, so give each master n + 1. The default is 0.
+// are refused, so give each master n + 1. [New] refuses a server that denies the WAIT command.
+// The default is 0.
 //
 // Redis does not wait for replicas when a slot moves, so a failover just after
 // resharding can still lose records.
@@ -82,8 +83,9 @@ func WithPutBackMemory(bytes int) Option {
 	return func(c *config) { c.memory = bytes }
 }
 
-// WithLogger sets where the store reports that Redis has lost records, or has
-// begun to evict them. The default is [slog.Default].
+// WithLogger sets where the store reports that Redis has lost records, or has begun to evict
+// them. In the report of a loss, answers, identities and claims count the records that were
+// missing. The default is [slog.Default].
 func WithLogger(logger *slog.Logger) Option {
 	return func(c *config) { c.logger = logger }
 }

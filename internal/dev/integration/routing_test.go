@@ -29,7 +29,9 @@ import (
 // plainApp runs h in every router.
 func plainApp(h http.HandlerFunc) app { return app{h, gin.WrapF(h), echo.WrapHandler(h)} }
 
-// documented has the lines of docs/http.md. Each router has POST path.
+// documented wraps each router in the guard, as docs/http.md does for all but chi.
+// TestAnyPanicIsSeenInsideChisRecoverer has that page's line for chi. Each router has POST
+// path.
 func documented(once middleware, path string, h http.HandlerFunc) map[string]http.Handler {
 	mux, router, engine, e := http.NewServeMux(), chi.NewRouter(), gin.Default(), usual{recovery: true}.echo()
 	mux.Handle("POST "+path, h)

@@ -71,6 +71,8 @@
 //  3. Every call that began after the last loss ran.
 //  4. One call in seven has four steps, under WithRerun and a shorter lease. Check 7
 //     above holds for those, and its failures are counted with the other three.
+//     A call counts as unknown if it stops for an operator because some of its
+//     records may not have been put back.
 //
 // The exit status is 1 after a violation, and 2 if the run was interrupted,
 // could not be made or did no real work.
