@@ -38,7 +38,7 @@ type stepIndex struct {
 	began   time.Time
 	earlier bool // another attempt may have run steps
 
-	predicted []string // the paths of the first entry, if this attempt made it
+	predictedUndos map[string]bool // the steps that have one in the first entry, if this attempt made it
 
 	claimed time.Time // when the call began, by its claim
 	note    journal
@@ -96,9 +96,10 @@ func (x *stepIndex) list(ctx context.Context, paths []string, again bool, claim 
 	go func() {
 		defer ad.leave()
 		x.mu.Lock()
-		defer x.mu.Unlock()
-		defer place.hold()
-		done <- x.history(again, x.add(ctx, paths[0], place))
+		h := x.history(again, x.add(ctx, paths[0], place))
+		x.mu.Unlock() // first, or the next step might find the index busy
+		place.hold()
+		done <- h
 	}()
 	return sync.OnceValue(func() history { return <-done }), claim
 }
@@ -123,7 +124,12 @@ func (x *stepIndex) add(ctx context.Context, step string, place *member) error {
 	for paths := x.missing(wanted); len(paths) > 0; paths = x.missing(wanted) {
 		if x.journal.length == 0 {
 			paths = x.call.engine.stepPredictor.predict(x.call.Method, paths)
-			x.predicted = paths
+			x.predictedUndos = map[string]bool{}
+			for _, path := range paths {
+				if step, isUndo := UndoneStep(path); isUndo {
+					x.predictedUndos[step] = true
+				}
+			}
 		}
 		written, _, err := x.journal.append(ctx, x.entry(paths...), time.Until(x.expires()), place, x.load)
 		if err != nil {
@@ -153,11 +159,11 @@ func (x *stepIndex) entry(paths ...string) []byte {
 	return entry
 }
 
-// missing returns what the index lacks for paths, which has each step with its undo. It needs x.mu.
+// missing returns what the index lacks for paths, in which any undo follows its step. It needs x.mu.
 func (x *stepIndex) missing(paths []string) []string {
 	wanted := slices.Clone(paths)
-	for _, path := range x.predicted {
-		if step, isUndo := UndoneStep(path); isUndo && slices.Contains(paths, step) && !slices.Contains(paths, path) {
+	for i, step := range paths {
+		if x.predictedUndos[step] && (i+1 == len(paths) || paths[i+1] != step+undoSuffix) {
 			wanted = append(wanted, step+noUndoSuffix)
 		}
 	}
