@@ -19,9 +19,11 @@ import (
 	"github.com/idempotency/idempotency/store"
 )
 
-// How the store's connections are shared out.
+// How the store's connections are shared out. If reads and slow work have all of theirs, batches
+// of writes take turns on the other two.
 const (
-	putConns  = 2
+	maxConns  = 8
+	putConns  = 4
 	getConns  = 2
 	slowConns = 4
 )
@@ -67,7 +69,7 @@ var errUnreplicated = errors.New("the commit's wait for a synchronous standby wa
 // ownConfig derives the store's pool from the user's.
 func ownConfig(pool *pgxpool.Pool, direct bool) *pgxpool.Config {
 	cfg := pool.Config()
-	cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = putConns+getConns+slowConns, 0, 0
+	cfg.MaxConns, cfg.MinConns, cfg.MinIdleConns = maxConns, 0, 0
 	// These expect a request's context, which a shared batch does not have.
 	cfg.PrepareConn, cfg.AfterRelease, cfg.ConnConfig.Tracer = nil, nil, nil
 	cfg.BeforeAcquire = nil //nolint:staticcheck // Deprecated, but a user may have set it.

@@ -26,7 +26,7 @@ var directSettings = map[string]string{
 
 // An insert waits for any open transaction that has written a row of the same id, and
 // a handler's transaction can stay open for ever. Waiting for it would hold up a whole
-// batch, and one of the two connections that renewals need. So a handler takes an
+// batch, and one of the connections that renewals need. So a handler takes an
 // advisory lock on the id before it creates a record, and the store inserts a record
 // only if it can take that lock, shared, without waiting.
 const (
