@@ -239,7 +239,9 @@ type pages struct {
 // page is entries that are put back in one round trip. It is only appended to,
 // so a copy of it can be read without a lock.
 type page struct {
-	data            []byte
+	data []byte
+	// large is the value of the page's only entry, if that is over pageSize. It is not copied.
+	large           []byte
 	expires, logged time.Duration // the latest among its entries
 }
 
@@ -253,7 +255,11 @@ const (
 
 func (ps *pages) add(e entry) {
 	size, last := entryHead+len(e.value), len(ps.list)-1
-	if last < 0 || size > cap(ps.list[last].data)-len(ps.list[last].data) || len(ps.list[last].data) > pageSize {
+	switch {
+	case len(e.value) > pageSize:
+		p := page{data: make([]byte, 0, entryHead), large: e.value}
+		ps.list, ps.bytes, last, e.value = append(ps.list, p), ps.bytes+p.size(), last+1, nil
+	case last < 0 || size > cap(ps.list[last].data)-len(ps.list[last].data) || len(ps.list[last].data) > pageSize:
 		// Grow tells how much the allocator really gave.
 		data := slices.Grow([]byte(nil), max(size, min(pageSize, ps.limit/8)))
 		ps.list, ps.bytes, last = append(ps.list, page{data: data}), ps.bytes+cap(data), last+1
@@ -275,9 +281,11 @@ func (ps *pages) evict(now time.Duration) *page {
 	}
 	p := ps.list[0]
 	ps.list[0] = page{}
-	ps.list, ps.bytes = ps.list[1:], ps.bytes-cap(p.data)
+	ps.list, ps.bytes = ps.list[1:], ps.bytes-p.size()
 	return &p
 }
+
+func (p page) size() int { return cap(p.data) + cap(p.large) }
 
 func (p page) entries() iter.Seq[entry] {
 	return func(yield func(entry) bool) {
@@ -285,6 +293,9 @@ func (p page) entries() iter.Seq[entry] {
 			end := entryHead + int(binary.BigEndian.Uint32(b[25:]))
 			e := entry{id: store.ID(b), expires: time.Duration(binary.BigEndian.Uint64(b[16:])), logged: p.logged, standalone: b[24] == 1, value: b[entryHead:end]}
 			b = b[end:]
+			if p.large != nil {
+				e.value = p.large
+			}
 			if !yield(e) {
 				return
 			}

@@ -168,19 +168,15 @@ func (b *bench) rates(name string, l load, callers ...int) {
 // rate sets both sides up once, on one store, and has them take turns.
 func (b *bench) rate(rate row, l load) {
 	span := b.span * time.Duration(1+l.steps/10) // A call of many steps needs a longer round.
-	if proto.Size(l.response) >= 64<<10 && !l.replay {
-		// Such answers would fill gigabytes, so each round has an empty store.
-		b.compare(b.rounds, []row{rate}, func(s side) []float64 {
-			r := b.rig(l.on, l.via)
-			defer r.close()
-			return []float64{r.prepare(l, s, span/2).run(during(span)).rate()}
-		})
-		return
-	}
 	r, trials := b.rig(l.on, l.via), map[side]trial{}
 	defer r.close()
 	b.turns(1, []side{library, baseline}, func(s side) { trials[s] = r.prepare(l, s, span) })
-	b.compare(b.rounds, []row{rate}, func(s side) []float64 { return []float64{trials[s].run(during(span)).rate()} })
+	b.compare(b.rounds, []row{rate}, func(s side) []float64 {
+		if proto.Size(l.response) >= 64<<10 && !l.replay {
+			r.deleteRecords() // They would fill gigabytes.
+		}
+		return []float64{trials[s].run(during(span)).rate()}
+	})
 }
 
 func (l load) replayed() load {

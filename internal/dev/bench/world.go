@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -112,6 +113,16 @@ func (r *rig) client() redis.UniversalClient {
 	rdb := redis.NewUniversalClient(&redis.UniversalOptions{Addrs: r.redisAddrs})
 	r.add(func() { _ = rdb.Close() })
 	return rdb
+}
+
+// deleteRecords empties Redis of all but its marker, so that the library sees no loss.
+func (r *rig) deleteRecords() {
+	rdb := redis.NewClient(&redis.Options{Addr: r.redisAddrs[0]})
+	defer rdb.Close()
+	records := slices.DeleteFunc(must(rdb.Keys(background, "*").Result()), func(key string) bool {
+		return strings.HasPrefix(key, "idem:marker:") || strings.HasPrefix(key, "idem:epoch:")
+	})
+	check(rdb.Del(background, records...).Err())
 }
 
 const poolSize = 16
