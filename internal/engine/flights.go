@@ -54,6 +54,12 @@ func (fs *flights) join(key flightKey, own *flight) *flight {
 	return own
 }
 
+func (fs *flights) count() int {
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	return len(fs.byKey)
+}
+
 func (fs *flights) markRunning(f *flight) {
 	if f.running { // only the leader writes it
 		return

@@ -77,8 +77,10 @@ type save struct {
 	// If there are stepCommits, and they all commit, onCommit is written in place of next.
 	stepCommits []*save
 	onCommit    store.Record
-	// The first try shares a round trip with other writes of the call's steps, if it has any.
+	// The first try shares a round trip with the writes of the call's steps, if it has any. If
+	// the server is busy with other calls, it can wait for one of theirs.
 	steps *steps
+	busy  bool
 	place *member
 
 	// tried is closed after the first try, and found and err are then its result. An err
@@ -103,6 +105,8 @@ type saver struct {
 
 	async, pending atomic.Int64 // first tries that nobody waits for, and pending saves
 	pendingQuota   quota
+	// held is the answers that wait for any other call's write.
+	held heldSaves
 
 	mu           sync.Mutex
 	pendingBytes int64
@@ -128,7 +132,7 @@ func (s *saver) save(w *save, wait bool) (waited bool) {
 	}
 	l.beginSave(w.next)
 	wait = wait || w.err != nil
-	w.choosePlace(wait)
+	w.place = s.placeOf(w, wait)
 	if wait {
 		s.firstTry(w)
 		return true
@@ -149,14 +153,17 @@ func (s *saver) save(w *save, wait bool) (waited bool) {
 	return false
 }
 
-// choosePlace says with which of its call's writes w is to share a round trip.
-func (w *save) choosePlace(waited bool) {
+// placeOf says with which other writes w is to share a round trip.
+func (s *saver) placeOf(w *save, waited bool) *member {
 	switch {
-	case w.steps == nil:
-	case !waited && w.lease.claim.Step != "":
-		w.place = w.steps.held.add()
+	case w.steps != nil && !waited && w.lease.claim.Step != "":
+		return w.steps.held.add()
+	case w.steps != nil:
+		return w.steps.held.take()
+	case w.busy && !waited:
+		return s.held.add()
 	default:
-		w.place = w.steps.held.take()
+		return nil
 	}
 }
 

@@ -116,6 +116,41 @@ func TestStepThatIsFollowedBySlowWorkIsSavedPromptly(t *testing.T) {
 	})
 }
 
+func TestAnswerWaitsForAnotherWriteOnlyOnABusyServer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		st, runs := newDistant(), 0
+		g, other := rig.NewGuard(st), rig.NewGuard(st)
+		defer func() { rig.WantEqual(t, "Close", g.Close(t.Context()), nil) }()
+		charge := func(key string, work time.Duration) error {
+			_, err := rig.CallDirectly(t.Context(), g, key, rig.UsualRequest(), func(context.Context, any) (any, error) {
+				runs++
+				time.Sleep(work)
+				return rig.ReceiptOf(key), nil
+			})
+			return err
+		}
+		wantState := func(key string, want idempotency.State) {
+			t.Helper()
+			synctest.Wait()
+			rig.WantEqual(t, key, rig.Must(other.Inspect(t.Context(), "shared", rig.ChargeMethod, key)).State, want)
+		}
+		rig.Must(0, charge("alone", 0))
+		wantState("alone", idempotency.StateDone)
+
+		slow := rig.InBackground(func() error { return charge("slow", time.Second) })
+		time.Sleep(2 * tripTime)
+		rig.Must(0, charge("first", 0))
+		wantState("first", idempotency.StateRunning)
+		st.takeTrips()
+		rig.Must(0, charge("last", 0))
+		rig.WantEqual(t, "round trips for an answer and the next claim", st.takeTrips(), 1)
+		wantState("first", idempotency.StateDone)
+		time.Sleep(2 * time.Millisecond)
+		wantState("last", idempotency.StateDone)
+		rig.WantEqual(t, "the slow call's error, and the runs", []any{<-slow, runs}, []any{nil, 4})
+	})
+}
+
 func TestConcurrentStepsShareTheirIndexEntries(t *testing.T) {
 	const steps = 200
 	st := newDistant()
