@@ -22,6 +22,7 @@ func (b *bench) steps() {
 				b.rates(name+", 1 ms away", l, 1, 64)
 			}
 		}
+		b.writes(string(on)+", 3 steps with WithRerun", load{on: on, steps: 3, serve: workflow(false, idempotency.WithRerun())})
 	}
 }
 
@@ -45,7 +46,7 @@ func (r *rig) effect(ctx context.Context) (*testpb.Response, error) {
 }
 
 // workflow is a handler that takes its steps one after another. With newNames, no two calls name a step alike.
-func workflow(newNames bool) transport {
+func workflow(newNames bool, opts ...idempotency.Option) transport {
 	return func(r *rig, l load, s side) caller {
 		var calls atomic.Int64
 		intercept, step := r.stepper(s)
@@ -55,7 +56,7 @@ func workflow(newNames bool) transport {
 				prefix = "item " + strconv.FormatInt(calls.Add(1), 10) + ", step "
 			}
 			for i := 0; i < l.steps && err == nil; i++ {
-				resp, err = step(ctx, prefix+strconv.Itoa(i), r.effect)
+				resp, err = step(ctx, prefix+strconv.Itoa(i), r.effect, opts...)
 			}
 			return resp, err
 		})
