@@ -25,6 +25,8 @@ type entryJSON struct {
 	UnknownFor float64           `json:"unknown_for_seconds,omitempty"`
 	Cause      string            `json:"cause,omitempty"`
 	ResultType string            `json:"result_type,omitempty"`
+	// Needs is who is to settle an unknown key.
+	Needs string `json:"needs,omitempty"`
 	// Resuming says that servers will try the call again, and GaveUp that they wait for an operator.
 	Resuming bool `json:"resuming,omitempty"`
 	GaveUp   bool `json:"gave_up,omitempty"`
@@ -48,6 +50,9 @@ func newEntryJSON(e idempotency.Entry) entryJSON {
 		ResultType: oneLine(e.ResultType), Failed: hasFailed(e), Cancelled: e.Cancelled(),
 		Resuming: isResuming(e), GaveUp: e.GaveUp, Resumes: e.Resumes, StepsExpired: e.StepsExpired,
 	}
+	if e.State == idempotency.StateUnknown {
+		j.Needs = needs(e)
+	}
 	if e.Undoing != nil {
 		j.Undoing = new(describeStatus(e.Undoing))
 	}
@@ -66,6 +71,13 @@ func newEntryJSON(e idempotency.Entry) entryJSON {
 func hasFailed(e idempotency.Entry) bool { return e.State == idempotency.StateDone && e.Status != nil }
 
 func isResuming(e idempotency.Entry) bool { return e.Resumable && !e.GaveUp }
+
+func needs(e idempotency.Entry) string {
+	if isResuming(e) {
+		return "server"
+	}
+	return "operator"
+}
 
 // stateWord tells a key whose answer is an error from one that succeeded.
 func stateWord(e idempotency.Entry) string {

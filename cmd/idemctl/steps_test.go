@@ -11,6 +11,7 @@ import (
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
+	"github.com/idempotency/idempotency/store"
 )
 
 const ship = "/orders/ship"
@@ -61,7 +62,33 @@ func TestSteps(t *testing.T) {
 		t.Run("a JSON result, by the bank's ID", func(t *testing.T) { resolveByID(t, s) })
 		t.Run("a message, by an unusual name", func(t *testing.T) { resolveByName(t, s) })
 		t.Run("an operation", func(t *testing.T) { resolveOperation(t, s) })
+		t.Run("a step that its call does not list", func(t *testing.T) { resolveUnlisted(t, s) })
 	})
+}
+
+// withoutIndex loses the records that list a call's steps, which are the answers that follow no claim.
+type withoutIndex struct{ store.Store }
+
+func (s withoutIndex) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	if next.State == store.Done && old == (store.Version{}) {
+		return next, nil
+	}
+	return s.Store.Put(ctx, id, old, next)
+}
+
+func resolveUnlisted(t *testing.T, s *site) {
+	whole := s.store
+	s.store = withoutIndex{whole}
+	o := stuck[int](s, "m4", "charge")
+	s.store = whole
+	step := decode[entryJSON](t, s.run(exitOK, "show", "orders", ship, "m4", "--step", "charge", "--json").stdout)
+	if step.ID != o.bankID || step.Needs != "operator" {
+		t.Errorf("the step is %+v", step)
+	}
+	s.run(exitOK, "resolve", "orders", ship, "m4", "--step", "charge", "--result", "5", "-y")
+	if got, err := o.deliver(s); got != 5 || o.runs != 1 {
+		t.Errorf("the retry got %v, %v after %d runs", got, err, o.runs)
+	}
 }
 
 func resolveByID(t *testing.T, s *site) {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"encoding/hex"
 	"errors"
 	"regexp"
 	"slices"
@@ -11,6 +12,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/engine"
+	"github.com/idempotency/idempotency/store"
 )
 
 const targetHelp = `Name the key by SCOPE METHOD KEY, or by --id with the ID that its handler saw.
@@ -128,13 +131,26 @@ func (t target) inspect(ctx context.Context, guard *idempotency.Guard) (e idempo
 	case t.step == "" || t.step == e.Step:
 		return e, nil
 	}
-	i := slices.IndexFunc(e.Steps, func(step idempotency.Entry) bool { return step.Step == t.step })
-	if i < 0 {
+	step, err := findStep(ctx, guard, e, t.step)
+	if err == nil && step.State == idempotency.StateAbsent {
 		return e, exitState.errorf("there is no record of step %s: show lists a call's steps, given the servers' keys if they encrypt", word(t.step))
 	}
-	step := e.Steps[i]
 	step.Steps = stepsWithin(e, t.step)
-	return step, nil
+	return step, err
+}
+
+// findStep also finds a step that its call does not list. A crash can come between a step's
+// claim and its listing, though never between that and its run.
+func findStep(ctx context.Context, guard *idempotency.Guard, call idempotency.Entry, path string) (idempotency.Entry, error) {
+	if i := slices.IndexFunc(call.Steps, func(step idempotency.Entry) bool { return step.Step == path }); i >= 0 {
+		return call.Steps[i], nil
+	}
+	callID, err := hex.DecodeString(call.ID)
+	if err != nil {
+		return idempotency.Entry{}, err
+	}
+	id := engine.StepID(store.ID(callID), path)
+	return guard.InspectID(ctx, hex.EncodeToString(id[:]))
 }
 
 // inspectToSettle is inspect, but gives the key that stands in for a step whose result cannot be read.

@@ -24,7 +24,8 @@ a STEP is that step of the call: settle it before the call's own line. CAUSE is:
 
   crash        the server died, froze or lost the store
   error        the handler's error says only that something broke
-  doubt        the handler returned OutcomeUnknown, or passed up a downstream doubt
+  doubt        the handler returned OutcomeUnknown, a step or a downstream call is in
+               doubt, or a rerun could contradict an earlier run
   cancelled    the handler failed after its context had ended
   panic        the handler panicked
   forgotten    a retry found no record, and the store may have lost it
@@ -81,12 +82,8 @@ func unknownList(entries []idempotency.Entry) (list []entryJSON, rows [][]string
 	rows = [][]string{{"SCOPE", "METHOD", "KEY", "STEP", "STARTED", "HOST", "NEEDS", "EXPIRES IN", "ID", "CAUSE", "ERROR"}}
 	for _, e := range entries {
 		list = append(list, newEntryJSON(e))
-		needs := "operator"
-		if isResuming(e) {
-			needs = "server"
-		}
 		rows = append(rows, []string{word(e.Scope), formatMethod(e.Method, word), word(e.Key), cell(e.Step), timestamp(e.Started), word(e.Host),
-			needs, roughly(e.ExpiresIn), e.ID, word(string(e.Cause)), errorCell(e)})
+			needs(e), roughly(e.ExpiresIn), e.ID, word(string(e.Cause)), errorCell(e)})
 	}
 	return list, rows
 }

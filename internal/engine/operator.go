@@ -112,7 +112,7 @@ func (e *Engine) getSteps(ctx context.Context, st storeClient, key Identity, cal
 		group.Go(func() (err error) {
 			step := key
 			step.Step = path
-			steps[i], err = e.get(ctx, st, step, stepID(call, path))
+			steps[i], err = e.get(ctx, st, step, StepID(call, path))
 			return err
 		})
 	}
@@ -215,6 +215,9 @@ func (e *Engine) Settle(ctx context.Context, entry Entry, v Verdict) (err error)
 	switch act, _ := decide(seen.state, Reconcile, true, v.Finding); act {
 	case acquire:
 		next, err = e.releaseOf(ctx, entry)
+		if next.State == store.Held {
+			why = "released, to go on from its finished steps"
+		}
 	case saveVerdict:
 		next, why = store.Record{State: store.Done, TTL: seen.claim.ttl}, "resolved with an answer"
 		next.Data, err = sealAnswer(e.keys, entry.ID, seen.sum, v.Answer)

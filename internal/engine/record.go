@@ -78,9 +78,9 @@ type Identity struct {
 // callID is the hash of the scope, method and key, each as text.
 func (i Identity) callID() store.ID { return hashID(i.appendTo(make([]byte, 0, 256))) }
 
-// stepID is the hash of a zero, "step", the call's ID and the path. No call's
+// StepID is the hash of a zero, "step", the call's ID and the path. No call's
 // text starts with a zero, since no scope is empty.
-func stepID(call store.ID, path string) store.ID {
+func StepID(call store.ID, path string) store.ID {
 	return hashID(append(append(append(make([]byte, 0, 128), "\x00step"...), call[:]...), path...))
 }
 

@@ -307,7 +307,7 @@ func (r *resumer) givesUp(ctx context.Context, st storeClient, id store.ID, s *s
 		why = "only an operator can settle the call"
 	default:
 		why, step = "only an operator can settle one of the call's steps", c.blocked[1:]
-		entry, err := e.get(ctx, st, c.Identity, stepID(id, step))
+		entry, err := e.get(ctx, st, c.Identity, StepID(id, step))
 		if err != nil || entry.State != StateUnknown {
 			return err != nil
 		}

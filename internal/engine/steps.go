@@ -108,7 +108,7 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 
 	ctx, cancel := a.stepContext(ctx, s.call.lease.policy.Grace)
 	defer cancel()
-	c := newCall(ctx, a.engine, req, stepID(s.call.ID, path))
+	c := newCall(ctx, a.engine, req, StepID(s.call.ID, path))
 	defer c.waiter.end()
 	listed, place := s.index.list(ctx, paths, again, s.held.take())
 	c.place = place
