@@ -136,27 +136,27 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 	recorded, err := a.Undoing()
 	switch {
 	case err != nil:
-		return c.notUndone(engine.Overruled, err)
+		return c.notUndone(a, engine.Overruled, err)
 	case recorded != nil && c.stops.overruling() != nil:
-		return c.notUndone(engine.Overruled, nil)
+		return c.notUndone(a, engine.Overruled, nil)
 	case len(list) < a.UndoCount():
-		return c.notUndone(engine.Breakage, errors.New("this run did not reach every step that has an undo"))
+		return c.notUndone(a, engine.Breakage, errors.New("this run did not reach every step that has an undo"))
 	case recorded != nil:
 		if ret, err := checkAllUndosGiven(a); err != nil {
-			return c.notUndone(ret, err)
+			return c.notUndone(a, ret, err)
 		}
 		answer, err = DecodeAnswer(recorded)
 		if err != nil {
-			return c.notUndone(engine.NeedsOperator, err)
+			return c.notUndone(a, engine.NeedsOperator, err)
 		}
 	case ret != engine.DefiniteError || !a.DefiniteErrorStands():
 		return ret, answer
 	default:
 		if ret, err := checkAllReached(a); err != nil {
-			return c.notUndone(ret, err)
+			return c.notUndone(a, ret, err)
 		}
 		if ret, err := checkAllUndosGiven(a); err != nil {
-			return c.notUndone(ret, err)
+			return c.notUndone(a, ret, err)
 		}
 		if len(list) == 0 {
 			return ret, answer
@@ -166,13 +166,13 @@ func (c *call) undo(a *engine.Attempt, ret engine.Return, answer Answer) (engine
 			answer = Answer{Status: status.New(answer.Status.Code(), strings.ToValidUTF8(text[:min(len(text), 1<<10)], "?"))}
 		}
 		if err := a.BeginUndo(c.encoder(answer), len(list)); err != nil {
-			return c.notUndone(engine.Overruled, errors.New("its error could not be recorded"))
+			return c.notUndone(a, engine.Overruled, errors.New("its error could not be recorded"))
 		}
 	}
 
 	for _, u := range list {
 		if err := c.runUndo(a, u); err != nil {
-			return c.notUndone(engine.Overruled, fmt.Errorf("the undo of step %q: %w", u.step.Name, err))
+			return c.notUndone(a, engine.Overruled, fmt.Errorf("the undo of step %q: %w", u.step.Name, err))
 		}
 	}
 	return engine.DefiniteError, answer
@@ -200,9 +200,16 @@ type undoContext struct {
 
 func (c undoContext) Value(key any) any { return c.values.Value(key) }
 
+// attemptsToReachSteps is the attempt from which a run that misses an earlier run's step or undo
+// needs an operator. One that fails early can heal by itself, but one whose code has changed cannot.
+const attemptsToReachSteps = 5
+
 // notUndone is the ending of a call that has failed, and is not yet wholly undone. A step
 // that is in doubt decides what kind of ending that is.
-func (c *call) notUndone(ret engine.Return, cause error) (engine.Return, Answer) {
+func (c *call) notUndone(a *engine.Attempt, ret engine.Return, cause error) (engine.Return, Answer) {
+	if ret == engine.Breakage && a.Number >= attemptsToReachSteps {
+		ret = engine.NeedsOperator
+	}
 	if stop := c.stops.overruling(); stop != nil {
 		ret, cause = stop.callsReturn(), cmp.Or(cause, error(stop))
 	}

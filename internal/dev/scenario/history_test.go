@@ -2,6 +2,7 @@ package scenario_test
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
@@ -205,6 +206,22 @@ func TestADeployThatRemovesAnUndoSkipsNoRefund(t *testing.T) {
 			a.Charge("k")
 			rig.WantText(t, a.Charge("k").WantCode(codes.FailedPrecondition).Err, "declined")
 			wantListed(t, a)
+		})
+	}
+}
+
+func TestAFailureThatKeepsMissingAnEarlierRunsStepIsLeftForAnOperator(t *testing.T) {
+	for name, deployed := range map[string]string{"a renamed step": "pay", "a removed undo": "charge"} {
+		rig.SimulateCase(t, name, func(t *testing.T, r *rig.Service) {
+			var e rig.Effects
+			a := r.Replica(resuming(r)...)
+			r.Script(charging(&e, refunds, breaking))
+			r.Script(slices.Repeat([]rig.Action{then(e.Steps(deployed), declining)}, 100)...)
+			a.Charge("k")
+			time.Sleep(time.Hour)
+			rig.WantEqual(t, "given up", a.Inspect("k", idempotency.StateUnknown).GaveUp, true)
+			rig.WantEqual(t, "reports", countEvents(idempotency.GaveUp, a), 1)
+			r.WantRuns(5)
 		})
 	}
 }
