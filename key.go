@@ -21,7 +21,8 @@ import (
 //
 // Parts may be any text, and different lists of parts give different keys:
 // colons and anything unfit for a header are percent-encoded, and a result over
-// 255 characters is replaced by its hash.
+// 255 characters is replaced by its hash. Parts count exactly as they are spelt, so
+// give an id such as a UUID in one form.
 //
 // An empty part is taken for a field that was never set, which would give two
 // operations one key. The result is then a key that gets its call refused.

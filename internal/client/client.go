@@ -4,6 +4,7 @@ package client
 import (
 	"context"
 	"slices"
+	"strconv"
 	"strings"
 
 	"google.golang.org/grpc"
@@ -100,6 +101,9 @@ func misuse(format string, args ...any) error {
 
 // WithKey returns a context whose calls carry the caller's own key.
 func WithKey(ctx context.Context, key string) context.Context {
+	if wire.IsRepeated(key) && !strings.Contains(key, `"`) {
+		key = strconv.Quote(strings.TrimSpace(key)) // or a server would take it for two joined header lines
+	}
 	// In metadata as well, so that the key is sent even with no interceptor.
 	md, _ := metadata.FromOutgoingContext(ctx)
 	delete(md, wire.AgeHeader)

@@ -149,6 +149,15 @@ func TestFailedCallIsResumedWithItsKey(t *testing.T) {
 	}
 }
 
+func TestOwnKeyThatLooksLikeJoinedHeaderLines(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		a, ctx := r.Replica(), idempotency.ContextWithKey(t.Context(), idempotency.Key("7,7"))
+		a.ChargeIn(ctx).WantFresh(1)
+		a.Client(idempotency.RetryClientInterceptor()).ChargeIn(ctx).WantReplay(1)
+		a.Inspect("7,7", idempotency.StateDone)
+	})
+}
+
 func TestContextWithKey(t *testing.T) {
 	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
 		a := r.Replica()
