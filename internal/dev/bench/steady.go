@@ -13,7 +13,7 @@ import (
 	"github.com/idempotency/idempotency/internal/dev/servers"
 )
 
-// steady prints what each side adds to an unguarded call, when calls come at a fixed rate.
+// steady prints the wait that each side adds to an unguarded call, and its CPU, when calls come at a fixed rate.
 func (b *bench) steady() {
 	for _, on := range []backend{onRedis, onPostgres} {
 		b.added(on, 200, 8*b.span)
@@ -27,7 +27,7 @@ func (b *bench) added(on backend, perSecond int, span time.Duration) {
 	name := fmt.Sprintf("%s 1 ms away, %d calls a second, ", on, perSecond)
 	rows := []row{
 		{name + "added wait, median", "µs"}, {name + "added wait, p99", "µs"},
-		{name + "added CPU in the process", "µs"}, {name + "added CPU in the store", "µs"},
+		{name + "CPU for a call in client and server", "µs"}, {name + "CPU for a call in the store", "µs"},
 	}
 	if !b.wanted(rows...) {
 		return
@@ -48,10 +48,11 @@ func (b *bench) added(on backend, perSecond int, span time.Duration) {
 	})
 	figures := func(s side) []float64 {
 		t := totals[s]
-		return []float64{quantile(t.latency, 0.5), quantile(t.latency, 0.99), t.ownCPU / t.calls(), t.storeCPU / t.calls()}
+		added := func(q float64) float64 { return quantile(t.latency, q) - quantile(totals[unguarded].latency, q) }
+		return []float64{added(0.5), added(0.99), t.ownCPU / t.calls(), t.storeCPU / t.calls()}
 	}
-	for i, bare := range figures(unguarded) {
-		b.print(rows[i], figures(baseline)[i]-bare, figures(library)[i]-bare)
+	for i, row := range rows {
+		b.print(row, figures(baseline)[i], figures(library)[i])
 	}
 }
 
