@@ -12,8 +12,8 @@ import (
 const maxHold = 2 * time.Millisecond
 
 // gathering is writes that share a round trip, if their store allows: a step's answer, the
-// next step's claim and its entry in the index, or the answers of a busy server. Each is a Put of its own, with its own result,
-// so nothing but speed depends on their leaving together.
+// next step's claim and its entry in the index, or the answers of a busy server. Each is a Put
+// of its own, with its own result, so nothing but speed depends on their leaving together.
 //
 // They leave when the last member is ready, or maxHold after the first was.
 type gathering struct {

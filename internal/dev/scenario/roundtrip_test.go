@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -118,12 +119,12 @@ func TestStepThatIsFollowedBySlowWorkIsSavedPromptly(t *testing.T) {
 
 func TestAnswerWaitsForAnotherWriteOnlyOnABusyServer(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		st, runs := newDistant(), 0
+		st, runs := newDistant(), new(atomic.Int64)
 		g, other := rig.NewGuard(st), rig.NewGuard(st)
 		defer func() { rig.WantEqual(t, "Close", g.Close(t.Context()), nil) }()
 		charge := func(key string, work time.Duration) error {
 			_, err := rig.CallDirectly(t.Context(), g, key, rig.UsualRequest(), func(context.Context, any) (any, error) {
-				runs++
+				runs.Add(1)
 				time.Sleep(work)
 				return rig.ReceiptOf(key), nil
 			})
@@ -147,7 +148,7 @@ func TestAnswerWaitsForAnotherWriteOnlyOnABusyServer(t *testing.T) {
 		wantState("first", idempotency.StateDone)
 		time.Sleep(2 * time.Millisecond)
 		wantState("last", idempotency.StateDone)
-		rig.WantEqual(t, "the slow call's error, and the runs", []any{<-slow, runs}, []any{nil, 4})
+		rig.WantEqual(t, "the slow call's error, and the runs", []any{<-slow, runs.Load()}, []any{nil, int64(4)})
 	})
 }
 
