@@ -200,18 +200,13 @@ type undoContext struct {
 
 func (c undoContext) Value(key any) any { return c.values.Value(key) }
 
-// attemptsToReachSteps is the attempt from which a run that misses an earlier run's step or undo
-// needs an operator. One that fails early can heal by itself, but one whose code has changed cannot.
-const attemptsToReachSteps = 5
-
 // notUndone is the ending of a call that has failed, and is not yet wholly undone. A step
 // that is in doubt decides what kind of ending that is.
 func (c *call) notUndone(a *engine.Attempt, ret engine.Return, cause error) (engine.Return, Answer) {
-	if ret == engine.Breakage && a.Number >= attemptsToReachSteps {
-		ret = engine.NeedsOperator
-	}
 	if stop := c.stops.overruling(); stop != nil {
 		ret, cause = stop.callsReturn(), cmp.Or(cause, error(stop))
+	} else if ret == engine.Breakage && a.NoteMiss() {
+		ret = engine.NeedsOperator
 	}
 	text := "idempotency: the call has failed, but its steps are not yet undone; retry with the same key: " + wire.StatusOf(cause).Message()
 	return ret, Answer{Status: status.New(codes.Unavailable, text)}

@@ -52,6 +52,7 @@ const (
 	noteHistoryFrom            // a number of Unix ms
 	noteQuestion               // a number
 	noteOmitsSteps             // any text
+	noteMisses                 // a number
 )
 
 // unchecked is the data of a released record whose writer does not know that
@@ -168,6 +169,8 @@ type carried struct {
 	historyFrom time.Time
 	// omitsSteps says that an operator has let the call succeed without steps that it has taken.
 	omitsSteps bool
+	// misses counts the runs that have failed without reaching an earlier run's step or undo.
+	misses int
 }
 
 // series is an attempt that found its key free, and the reruns that follow it.
@@ -268,6 +271,9 @@ func (c *claim) encode(id store.ID) []byte {
 	if c.question > 0 {
 		note(noteQuestion, []byte{byte(c.question)})
 	}
+	if c.misses > 0 {
+		note(noteMisses, binary.AppendUvarint(nil, uint64(c.misses)))
+	}
 	if c.omitsSteps {
 		note(noteOmitsSteps, []byte{1})
 	}
@@ -315,6 +321,8 @@ func decodeClaim(id store.ID, data []byte) (claim, error) {
 			c.historyFrom = time.UnixMilli(int64(text.Number()))
 		case noteQuestion:
 			c.question = question(text.Number())
+		case noteMisses:
+			c.misses = int(text.Number())
 		case noteOmitsSteps:
 			c.omitsSteps = true
 		case noteRequest:

@@ -81,6 +81,18 @@ func (a *Attempt) NoteOmission() {
 	a.lease.claim.question = mayOmitSteps
 }
 
+// maxMisses is how many runs may fail without reaching an earlier run's step or undo. A handler
+// that fails early can heal by itself, but one whose code has changed cannot.
+const maxMisses = 4
+
+// NoteMiss records such a run, and reports whether the call now needs an operator.
+func (a *Attempt) NoteMiss() (needsOperator bool) {
+	a.lease.mu.Lock()
+	defer a.lease.mu.Unlock()
+	a.lease.claim.misses++
+	return a.lease.claim.misses >= maxMisses
+}
+
 // UnreachedSteps returns the outermost steps that earlier attempts have begun and this one has
 // not. The error is an [ErrNotSure] if they can no longer be known.
 func (a *Attempt) UnreachedSteps() ([]Entry, error) {

@@ -224,6 +224,16 @@ func TestAFailureThatKeepsMissingAnEarlierRunsStepIsLeftForAnOperator(t *testing
 			r.WantRuns(5)
 		})
 	}
+	rig.SimulateCase(t, "but not one that misses it once, after many attempts", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a := r.Replica(resuming(r)...)
+		r.Script(slices.Repeat([]rig.Action{charging(&e, refunds, breaking)}, 6)...)
+		r.Script(declining, charging(&e, refunds, declining))
+		a.Charge("k")
+		time.Sleep(time.Hour)
+		a.Inspect("k", idempotency.StateDone)
+		e.Want(t, "charge", "refund")
+	})
 }
 
 func TestASuccessThatOmitsAnEarlierRunsStep(t *testing.T) {
