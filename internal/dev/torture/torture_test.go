@@ -77,7 +77,7 @@ func TestBrokenRunsReportDoubleRuns(t *testing.T) {
 	servertest.Binary(t, "redis-server")
 	for flaw, check := range map[breakage]row{
 		breakOwnerCheck: rowDoubleRuns, breakUnsafePolicy: rowDoubleRuns, breakLostContext: rowDoubleLegs,
-		breakStepNames: rowDoubleSteps, breakIgnoredError: rowMissingStep, breakIgnoredUndo: rowOrderHalfDone,
+		breakStepNames: rowDoubleSteps, breakIgnoredError: rowForeignAnswer, breakIgnoredUndo: rowOrderHalfDone,
 	} {
 		t.Run(string(flaw), func(t *testing.T) {
 			t.Parallel()
