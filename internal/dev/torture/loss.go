@@ -25,6 +25,9 @@ const (
 
 var lossBreakages = []breakage{breakNotice, breakPutBack, breakDate}
 
+// maxShown is how many of a loss round's violations are described.
+const maxShown = 5
+
 // phase is the unit of a loss round's times.
 const phase = 600 * time.Millisecond
 
@@ -43,6 +46,8 @@ type lossRound struct {
 
 	events                                                      atomic.Int64
 	keys, doubleRuns, wrongAnswers, notRun, unknown, stepReruns int
+	// violations describes each call that is counted in doubleRuns, wrongAnswers or notRun.
+	violations []string
 }
 
 // lossCommand makes two rounds for each seed and topology, and returns the exit status.
@@ -60,7 +65,8 @@ func lossCommand(ctx context.Context, cfg config, stdout, stderr io.Writer) int 
 					return max(status, exitFailure)
 				}
 				fmt.Fprintf(stdout, format, t, r.seed, fate, r.events.Load(), r.keys, r.doubleRuns, r.wrongAnswers, r.notRun, r.unknown, r.stepReruns)
-				if r.doubleRuns+r.wrongAnswers+r.notRun > 0 {
+				for _, v := range r.violations[:min(len(r.violations), maxShown)] {
+					fmt.Fprintf(stderr, "torture: %s, seed %d, servers %s: %s\n", t, r.seed, fate, v)
 					status = exitViolation
 				}
 			}
@@ -189,24 +195,24 @@ func (r *lossRound) examine(ctx context.Context, addrs []string, calls []*lossCa
 			retries = append(retries, c)
 		}
 	}
-	receipts, err := resumeElsewhere(ctx, addrs, retries)
+	replies, err := resumeElsewhere(ctx, addrs, retries)
 	if err != nil {
 		return err
 	}
 	for i, c := range retries {
-		switch {
-		case receipts[i] == historyLost:
+		switch last := replies[i]; {
+		case last.historyLost():
 			r.unknown++
-		case receipts[i] == "" && c.mustFinish():
-			r.notRun++
-		case receipts[i] == "" && r.serversDie:
+		case last.Receipt == "" && c.mustFinish():
+			r.violate(&r.notRun, c, "retries did not finish it: "+last.Unknown)
+		case last.Receipt == "" && r.serversDie:
 			r.unknown++
-		case receipts[i] == "" && c.receipt == "":
+		case last.Receipt == "" && c.receipt == "":
 			r.unknown++ // It met the loss before it had an answer.
 		case c.receipt == "":
-			c.receipt = receipts[i]
-		case receipts[i] != c.receipt:
-			r.wrongAnswers++
+			c.receipt = last.Receipt
+		case last.Receipt != c.receipt:
+			r.violate(&r.wrongAnswers, c, fmt.Sprintf("its last retry got %+v", last))
 		}
 	}
 	for _, c := range calls {
@@ -221,10 +227,10 @@ func (r *lossRound) examine(ctx context.Context, addrs []string, calls []*lossCa
 			return err
 		}
 		if len(effects) > 1 {
-			r.doubleRuns++
+			r.violate(&r.doubleRuns, c, "it ran twice")
 		}
 		if c.mustRun && len(effects) == 0 {
-			r.notRun++
+			r.violate(&r.notRun, c, "it began after the last loss, and did not run")
 		}
 	}
 	r.keys = len(calls)
@@ -232,4 +238,21 @@ func (r *lossRound) examine(ctx context.Context, addrs []string, calls []*lossCa
 		return errors.New("it did no real work")
 	}
 	return nil
+}
+
+// violate counts a violation, and describes it with what the ledger has on the call.
+func (r *lossRound) violate(count *int, c *lossCall, what string) {
+	*count++
+	text := fmt.Sprintf("operation %d, key %q: %s\n\tits first receipt is %q, and its first call ended with %v", c.Op, c.Key, what, c.receipt, c.err)
+	ids := []opID{c.Op}
+	for i := range stepNames {
+		ids = append(ids, stepOf(c.Op, i))
+	}
+	for i, id := range ids {
+		h, _ := r.ledger.history(id) // The checks report a ledger that cannot be read.
+		for _, e := range h {
+			text += fmt.Sprintf("\n\t%s: %v", append([]string{"call"}, stepNames[:]...)[i], e)
+		}
+	}
+	r.violations = append(r.violations, text)
 }

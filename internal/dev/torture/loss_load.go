@@ -45,6 +45,7 @@ type lossCall struct {
 	dated   bool   // the client generated the key
 	mustRun bool   // it began after the last loss
 	receipt string // the first that a server gave
+	err     error  // how the first call ended
 }
 
 // mustFinish reports a call that retries alone must bring to its answer.
@@ -186,22 +187,22 @@ func (l *lossLoad) first() {
 	// Whatever goes wrong here shows in the ledger, or in the last retry.
 	switch {
 	case kind == 0 && l.onlyDated && !c.mustRun:
-		_, _ = l.charge(l.ctx, c.Op, "order-"+uuid.NewString(), tryOnce, noting)
+		_, c.err = l.charge(l.ctx, c.Op, "order-"+uuid.NewString(), tryOnce, noting)
 	case kind == 0:
-		_, _ = l.charge(l.ctx, c.Op, "order-"+uuid.NewString(), tryOften, noting)
+		_, c.err = l.charge(l.ctx, c.Op, "order-"+uuid.NewString(), tryOften, noting)
 	case kind == 2:
 		if _, err := l.charge(l.ctx, c.Op, "", tryOnce, noting); err != nil {
 			key, _ := idempotency.KeyFromError(err)
-			_, _ = l.charge(l.ctx, c.Op, key, tryOften, noting)
+			_, c.err = l.charge(l.ctx, c.Op, key, tryOften, noting)
 		}
 	case kind >= 3 && !c.mustRun:
 		// The first attempt of a client whose clock is a day ahead, or behind.
 		c.Expired = kind == 3
 		key := l.skewedKey(time.Duration(2*kind-7) * 24 * time.Hour)
 		ctx := metadata.AppendToOutgoingContext(l.ctx, idempotency.KeyHeader, key)
-		_ = noting(ctx, c.Op.lossMethod(), &testpb.Request{Amount: int64(c.Op)}, &testpb.Response{}, nil)
+		c.err = noting(ctx, c.Op.lossMethod(), &testpb.Request{Amount: int64(c.Op)}, &testpb.Response{}, nil)
 	default:
-		_, _ = l.charge(l.ctx, c.Op, "", tryOften, noting)
+		_, c.err = l.charge(l.ctx, c.Op, "", tryOften, noting)
 	}
 }
 

@@ -19,18 +19,22 @@ import (
 // resumerEnv makes the program a client that has only the text of each key.
 const resumerEnv = "IDEMPOTENCY_TORTURE_RESUMER"
 
-// historyLost takes the place of the receipt of a call that waits for an operator, because
-// its servers cannot tell that all of its records have been put back.
-const historyLost = "history lost"
+// lastReply is what a call's last retry got: a receipt, or the reason why its key is unknown.
+type lastReply struct{ Receipt, Unknown string }
+
+// historyLost reports a call that waits for an operator, because its servers cannot tell
+// that all of its records have been put back.
+func (r lastReply) historyLost() bool {
+	return strings.Contains(r.Unknown, engine.ErrHistoryLost.Error())
+}
 
 type resumerSpec struct {
 	Addrs []string
 	Calls []*lossCall
 }
 
-// resumeElsewhere retries calls from a new process, and returns their receipts.
-// That of an unknown key is empty.
-func resumeElsewhere(ctx context.Context, addrs []string, calls []*lossCall) (receipts []string, _ error) {
+// resumeElsewhere retries calls from a new process.
+func resumeElsewhere(ctx context.Context, addrs []string, calls []*lossCall) (replies []lastReply, _ error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -46,8 +50,8 @@ func resumeElsewhere(ctx context.Context, addrs []string, calls []*lossCall) (re
 	if err != nil {
 		return nil, fmt.Errorf("resuming the calls: %w\n%s", err, &stderr)
 	}
-	err = json.Unmarshal(out, &receipts)
-	return receipts, err
+	err = json.Unmarshal(out, &replies)
+	return replies, err
 }
 
 // resumerMain returns that process's exit status.
@@ -71,21 +75,19 @@ func resume() error {
 	defer client.close()
 	ctx, cancel := context.WithTimeout(context.Background(), 2*patience)
 	defer cancel()
-	receipts := make([]string, len(spec.Calls))
+	replies := make([]lastReply, len(spec.Calls))
 	var calls errgroup.Group
 	calls.SetLimit(maxLossCalls)
 	for i, c := range spec.Calls {
-		calls.Go(func() (err error) {
+		calls.Go(func() error {
 			for end := time.Now().Add(patience); ; time.Sleep(phase / 6) {
-				receipts[i], err = client.charge(ctx, c.Op, c.Key, tryOften, client.send(keepReply))
+				receipt, err := client.charge(ctx, c.Op, c.Key, tryOften, client.send(keepReply))
 				if idempotency.Reason(err) != idempotency.ReasonOutcomeUnknown {
+					replies[i] = lastReply{Receipt: receipt}
 					return err
 				}
-				if strings.Contains(err.Error(), engine.ErrHistoryLost.Error()) {
-					receipts[i] = historyLost
-					return nil
-				}
-				if !c.mustFinish() || time.Now().After(end) {
+				replies[i] = lastReply{Unknown: err.Error()}
+				if replies[i].historyLost() || !c.mustFinish() || time.Now().After(end) {
 					return nil
 				}
 			}
@@ -94,5 +96,5 @@ func resume() error {
 	if err := calls.Wait(); err != nil {
 		return err
 	}
-	return json.NewEncoder(os.Stdout).Encode(receipts)
+	return json.NewEncoder(os.Stdout).Encode(replies)
 }

@@ -67,11 +67,11 @@ func (r *lossRound) examineSteps(c *lossCall) error {
 	}
 	switch broken := brokenStepChecks(answers, effects); {
 	case len(broken) > 0 && broken[0] == rowDoubleSteps:
-		r.doubleRuns++
+		r.violate(&r.doubleRuns, c, "a step ran twice")
 	case len(broken) > 0:
-		r.wrongAnswers++
+		r.violate(&r.wrongAnswers, c, string(broken[0]))
 	case c.mustRun && len(effects[0]) == 0:
-		r.notRun++
+		r.violate(&r.notRun, c, "it began after the last loss, and took no step")
 	}
 	h, err := r.ledger.history(c.Op)
 	if h.wasRerun() {
