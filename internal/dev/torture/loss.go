@@ -25,7 +25,8 @@ const (
 
 var lossBreakages = []breakage{breakNotice, breakPutBack, breakDate}
 
-// maxShown is how many of a loss round's violations are described.
+// maxShown is how many of a loss round's violations are described, and how many ledger
+// entries for each call and step.
 const maxShown = 5
 
 // phase is the unit of a loss round's times.
@@ -250,7 +251,7 @@ func (r *lossRound) violate(count *int, c *lossCall, what string) {
 	}
 	for i, id := range ids {
 		h, _ := r.ledger.history(id) // The checks report a ledger that cannot be read.
-		for _, e := range h {
+		for _, e := range h[:min(len(h), maxShown)] {
 			text += fmt.Sprintf("\n\t%s: %v", append([]string{"call"}, stepNames[:]...)[i], e)
 		}
 	}

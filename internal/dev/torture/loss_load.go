@@ -196,9 +196,10 @@ func (l *lossLoad) first() {
 			_, c.err = l.charge(l.ctx, c.Op, key, tryOften, noting)
 		}
 	case kind >= 3 && !c.mustRun:
-		// The first attempt of a client whose clock is a day ahead, or behind.
+		// The first attempt of a client whose clock is a TTL behind, or half of one ahead. A date
+		// in the future counts as that far in the past, so a whole TTL ahead would expire too.
 		c.Expired = kind == 3
-		key := l.skewedKey(time.Duration(2*kind-7) * 24 * time.Hour)
+		key := l.skewedKey(map[bool]time.Duration{true: -24 * time.Hour, false: 12 * time.Hour}[c.Expired])
 		ctx := metadata.AppendToOutgoingContext(l.ctx, idempotency.KeyHeader, key)
 		c.err = noting(ctx, c.Op.lossMethod(), &testpb.Request{Amount: int64(c.Op)}, &testpb.Response{}, nil)
 	default:
