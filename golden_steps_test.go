@@ -19,6 +19,7 @@ import (
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/dev/rig"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
 	"github.com/idempotency/idempotency/store"
@@ -84,6 +85,8 @@ func asGolden(id store.ID, rec store.Record) []byte {
 func TestGoldenStepsAreWritten(t *testing.T) {
 	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
 		g, o := golden[goldenCheckout]("steps.json"), rig.NewOrders(r, idempotency.WithRerun())
+		guard, _ := core.Open(o.Guard)
+		guard.Engine.Build = "00000001"
 		r.Script(checkoutForGolden(o, &rig.Effects{}))
 		o.Charge("k").WantRefusal(idempotency.ReasonOutcomeUnknown)
 		synctest.Wait()

@@ -103,9 +103,10 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 // settled: by an operator, or by [WithRerun] or [WithReconcile] among opts.
 //
 // A rerun also stops for an operator where it could contradict an earlier run. That is so after
-// a loss of records, unless all of them have been put back. It is also so if the rerun would
-// succeed without an outermost step that an earlier run took, as when a deploy has renamed or
-// removed one. By then a renamed step has run again under its new name.
+// a loss of records, unless all of them have been put back. It is so before a step runs, if the
+// rerun has not reached one that another build of the program took: a deploy may have renamed it.
+// It is also so if the rerun would succeed without an outermost step that an earlier run took.
+// Within one build, steps may come in any order, so a name that changes between runs is a new step.
 //
 // A step with [WithRerun] or [WithReconcile] waits until its result is saved. A step with no
 // option does not, so a crash just after it can leave it unknown. The next step waits up to a

@@ -12,6 +12,8 @@ import (
 
 // These checks keep a rerun from contradicting an earlier run, after a deploy or a loss of records.
 
+const unreachedFormat = "this run did not reach step %q, which an earlier run has taken"
+
 // checkHistory stops the run for an operator if [engine.Attempt.CheckHistory] fails.
 func (c *call) checkHistory(a *engine.Attempt) error {
 	if err := a.CheckHistory(); err != nil {
@@ -20,25 +22,32 @@ func (c *call) checkHistory(a *engine.Attempt) error {
 	return nil
 }
 
-// checkSuccess stops a run that is about to succeed, if an earlier run has taken a step that
-// it has not reached. A deploy may have renamed that step, so that its effect has happened twice.
-//
-// This cannot come before the second effect. Until the handler returns, the run looks just like
-// one that takes the same steps in another order, as a loop over a map does.
+// checkNotRenamed stops a run whose step a is about to run, and may have run under another name.
+func (c *call) checkNotRenamed(a *engine.Attempt) error {
+	former, err := a.FormerName()
+	return c.stopForUnreached(a, former, err, "if a deploy has renamed it, restore its name first, or its effect will happen twice; release the call to let it go on")
+}
+
+// checkSuccess stops a run that is about to succeed, if an earlier run has taken a step that it
+// has not reached. That step may be a removed one, or have a name that changes from run to run.
 func (c *call) checkSuccess(a *engine.Attempt) error {
 	if !a.MayHaveOmittedSteps() {
 		return nil
 	}
 	step, err := firstWithEffect(a.UnreachedSteps())
+	return c.stopForUnreached(a, step, err, "if it has run again under another name, its effect has happened twice; release the call to let it succeed")
+}
+
+// stopForUnreached takes the result of a look for such a step, which is "" if there is none.
+func (c *call) stopForUnreached(a *engine.Attempt, step string, err error, advice string) error {
 	switch {
 	case errors.Is(err, engine.ErrNotSure):
 		return c.stops.needOperator(engine.ErrStepsExpired)
 	case err != nil:
-		return c.stops.refuse(&ResultError{status: status.New(codes.Unavailable, "idempotency: the call's earlier steps could not be read"), didNothing: true})
+		return c.stops.refuse(&ResultError{status: status.New(codes.Unavailable, "idempotency: the call's earlier steps could not be checked"), didNothing: true})
 	case step != "":
 		a.NoteOmission()
-		return c.stops.needOperator(fmt.Errorf("this run did not reach step %q, which an earlier run has taken; "+
-			"if a deploy has renamed it, its effect has happened twice; release the call to let it succeed", step))
+		return c.stops.needOperator(fmt.Errorf(unreachedFormat+"; %s", step, advice))
 	default:
 		return nil
 	}
@@ -52,7 +61,7 @@ func checkAllReached(a *engine.Attempt) (engine.Return, error) {
 			return engine.NeedsOperator, err
 		}
 	}
-	return checkNoEffect(a.UnreachedSteps, "this run did not reach step %q, which an earlier run has taken")
+	return checkNoEffect(a.UnreachedSteps, unreachedFormat)
 }
 
 // checkAllUndosGiven fails if a deploy has removed the undo of a step that has succeeded.

@@ -58,6 +58,9 @@ func (s *step) Run(ctx context.Context) (Answer, error) {
 	if err := s.outer.checkHistory(a); err != nil {
 		return FailedAnswer(err), NotExecuted(err)
 	}
+	if err := s.outer.checkNotRenamed(a); err != nil {
+		return FailedAnswer(err), NotExecuted(err)
+	}
 	s.outer.runningSteps.Add(1)
 	defer s.outer.runningSteps.Add(-1)
 	return s.Function.Run(ctx)

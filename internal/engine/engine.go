@@ -131,6 +131,9 @@ func refused(reason Reason, cause error) Result {
 // Engine is safe for concurrent use. Engines that share a store give one
 // guarantee between them.
 type Engine struct {
+	// Build names the program's code. Only a test that stages a deploy changes it.
+	Build string
+
 	store        store.Store
 	storeTimeout time.Duration
 	keys         envelope.Keys
@@ -153,7 +156,7 @@ type Engine struct {
 func New(cfg Config) *Engine {
 	e := &Engine{
 		store: cfg.Store, storeTimeout: cfg.StoreTimeout, keys: cfg.Keys, report: cfg.Report, saveFirst: cfg.SaveFirst,
-		admission: newAdmission(),
+		admission: newAdmission(), Build: thisBuild(), // now, since a deploy may replace the program's file
 	}
 	e.host, _ = os.Hostname() // only a hint for operators
 	e.saver = newSaver(e.keys, e.admission)

@@ -93,9 +93,9 @@ func (e *Engine) inspect(ctx context.Context, key Identity, id store.ID) (Entry,
 // readIndex returns the paths that a call's index lists, even after an error.
 func (e *Engine) readIndex(ctx context.Context, st storeClient, call store.ID) (paths []string, _ error) {
 	index := indexJournal(st, e.keys, call)
-	err := index.read(ctx, func(_ store.ID, entry []byte) error {
-		_, more, err := readIndexEntry(entry)
-		paths = append(paths, more...)
+	err := index.read(ctx, func(_ store.ID, data []byte) error {
+		entry, err := readIndexEntry(data)
+		paths = append(paths, entry.paths...)
 		if len(paths) > 10*MaxSteps {
 			return errIndexUnreadable
 		}

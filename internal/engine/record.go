@@ -167,7 +167,7 @@ type carried struct {
 	// historyFrom is when the call began, or when an operator last vouched for it. A loss of
 	// older records does not stop it. It is zero until the first takeover.
 	historyFrom time.Time
-	// omitsSteps says that an operator has let the call succeed without steps that it has taken.
+	// omitsSteps says that an operator has let the call go on without steps that it has taken.
 	omitsSteps bool
 	// misses counts the runs that have failed without reaching an earlier run's step or undo.
 	misses int

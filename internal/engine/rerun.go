@@ -74,11 +74,12 @@ func (a *Attempt) MayHaveOmittedSteps() bool {
 	return l.takeover && a.Step == "" && a.steps.Load() != nil && l.taken == nil && !l.claim.omitsSteps
 }
 
-// NoteOmission records that a success was refused for an unreached step, so that a release accepts it.
+// NoteOmission records that the call was stopped for an unreached step, so that a release accepts that.
 func (a *Attempt) NoteOmission() {
-	a.lease.mu.Lock()
-	defer a.lease.mu.Unlock()
-	a.lease.claim.question = mayOmitSteps
+	call := a.stepsOfCall().call.lease
+	call.mu.Lock()
+	defer call.mu.Unlock()
+	call.claim.question = mayOmitSteps
 }
 
 // maxMisses is how many runs may fail without reaching an earlier run's step or undo. A handler
@@ -97,8 +98,7 @@ func (a *Attempt) NoteMiss() (needsOperator bool) {
 // not. The error is an [ErrNotSure] if they can no longer be known.
 func (a *Attempt) UnreachedSteps() ([]Entry, error) {
 	steps, err := a.earlierSteps(func(_ *steps, _ []string, path string) (string, bool) {
-		isStep := !IsUndo(path) && !strings.HasSuffix(path, noUndoSuffix) && !strings.Contains(path, "%fix")
-		return path, isStep && !a.usedPaths[path] && !strings.Contains(path, "/")
+		return path, isHandlersStep(path) && !a.usedPaths[path] && !strings.Contains(path, "/")
 	})
 	for i := 0; err == nil && i < len(steps); i++ {
 		steps[i], err = a.lookForOpenTransaction(steps[i])

@@ -86,7 +86,8 @@ func (c *call) conclude(a *Attempt, ending Ending, answer Answer) Result {
 		takeover: c.Policy.Recovery != Refuse, noWaiting: c.Policy.Wait == 0,
 		mustWait: e.saveFirst || c.WaitForSave || l.replicated, leaseDoubt: l.inDoubt(),
 	})
-	w.steps, w.busy = a.steps.Load(), e.flights.count() > 1
+	w.steps = a.steps.Load()
+	w.busy = !wait && w.steps == nil && e.flights.count() > 1
 	waited := e.saver.save(w, wait)
 	c.steps.addSave(w)
 	if !waited {

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,13 +23,17 @@ var (
 
 // stepIndex is a journal of the paths of a call's steps, for operators. A step's path
 // is there before the step runs. The index also records when the call first began, so
-// that this is known after a release. An entry is: began(Unix ms) path...
+// that this is known after a release. An entry is: began(Unix ms) path... build
+//
+// The build is text that starts with buildPrefix. Version 2 of the format has none, and its
+// readers take it for the path of a step that has not begun.
 //
 // After a release, the index and the steps expire before the claim says that they do. So a
 // note of the true beginning outlasts them. It is a journal of one such entry, whose name is
 // the call's ID and then the beginning that the claim has, as a varint of Unix ms.
 type stepIndex struct {
-	call *Attempt
+	call    *Attempt
+	foreign foreignSteps
 
 	mu      sync.Mutex // held during store calls
 	journal journal
@@ -64,16 +69,29 @@ func indexJournal(st storeClient, keys envelope.Keys, call store.ID) journal {
 	return journal{store: st, keys: keys, name: call[:]}
 }
 
-func readIndexEntry(entry []byte) (began time.Time, paths []string, _ error) {
-	r := envelope.NewReader(entry)
-	began = time.UnixMilli(int64(r.Number()))
+// buildPrefix starts no escaped name.
+const buildPrefix = "%build"
+
+type indexEntry struct {
+	began time.Time
+	paths []string
+	build string
+}
+
+func readIndexEntry(data []byte) (indexEntry, error) {
+	r := envelope.NewReader(data)
+	entry := indexEntry{began: time.UnixMilli(int64(r.Number()))}
 	for r.More() {
-		paths = append(paths, string(r.Text()))
+		if text, isBuild := strings.CutPrefix(string(r.Text()), buildPrefix); isBuild {
+			entry.build = text
+		} else {
+			entry.paths = append(entry.paths, text)
+		}
 	}
-	if r.End() != nil || len(paths) == 0 {
-		return began, nil, errIndexUnreadable
+	if r.End() != nil || len(entry.paths) == 0 {
+		return indexEntry{}, errIndexUnreadable
 	}
-	return began, paths, nil
+	return entry, nil
 }
 
 // list starts to add the paths of a step and of its undo, while the step is being claimed.
@@ -156,7 +174,7 @@ func (x *stepIndex) entry(paths ...string) []byte {
 	for _, path := range paths {
 		entry = envelope.AppendText(entry, path)
 	}
-	return entry
+	return envelope.AppendText(entry, buildPrefix+x.call.engine.Build)
 }
 
 // missing returns what the index lacks for paths, in which any undo follows its step. It needs x.mu.
@@ -171,22 +189,25 @@ func (x *stepIndex) missing(paths []string) []string {
 }
 
 // load takes in an entry that another attempt wrote.
-func (x *stepIndex) load(_ store.ID, entry []byte) error {
-	began, paths, err := readIndexEntry(entry)
+func (x *stepIndex) load(_ store.ID, data []byte) error {
+	entry, err := readIndexEntry(data)
 	if err != nil {
 		return err
 	}
-	x.addEarlier(began)
-	for _, path := range paths {
+	x.addEarlier(entry.began)
+	for _, path := range entry.paths {
 		x.listed[path] = true
+	}
+	if entry.build != x.call.engine.Build {
+		x.foreign.add(entry.paths)
 	}
 	return nil
 }
 
-func (x *stepIndex) loadNote(_ store.ID, entry []byte) error {
-	began, _, err := readIndexEntry(entry)
+func (x *stepIndex) loadNote(_ store.ID, data []byte) error {
+	entry, err := readIndexEntry(data)
 	if err == nil {
-		x.addEarlier(began)
+		x.addEarlier(entry.began)
 	}
 	return err
 }

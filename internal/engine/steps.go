@@ -63,6 +63,11 @@ const undoSuffix = "%undo"
 // IsUndo reports whether a path is that of an undo.
 func IsUndo(path string) bool { return strings.HasSuffix(path, undoSuffix) }
 
+// isHandlersStep reports whether a path in the index is one that a handler has named.
+func isHandlersStep(path string) bool {
+	return !IsUndo(path) && !strings.HasSuffix(path, noUndoSuffix) && !strings.Contains(path, "%fix")
+}
+
 // UndoneStep returns the path of the step that path undoes, if it is that of an undo.
 func UndoneStep(path string) (step string, isUndo bool) { return strings.CutSuffix(path, undoSuffix) }
 
@@ -233,6 +238,13 @@ func (s *steps) blockingStep() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.blocking
+}
+
+// reached reports whether this run has come to a step.
+func (s *steps) reached(path string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.known[path]
 }
 
 // paths returns those of the steps so far, in order. s may be nil.

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/core"
 )
 
 // Replica is a gRPC server with a guard of its own, and a plain client of it.
@@ -66,6 +67,14 @@ func (r *Service) Replica(opts ...idempotency.Option) *Replica {
 		}
 	})
 	p.Caller = p.Dial()
+	return p
+}
+
+// Deploy starts a replica that counts as another build of the program.
+func (r *Service) Deploy(opts ...idempotency.Option) *Replica {
+	p := r.Replica(opts...)
+	guard, _ := core.Open(p.Guard)
+	guard.Engine.Build += " changed"
 	return p
 }
 

@@ -1,0 +1,143 @@
+package scenario_test
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"pgregory.net/rapid"
+
+	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/dev/rig"
+	"github.com/idempotency/idempotency/internal/dev/testpb"
+)
+
+// The property is seeded; -rapid.seed and -rapid.checks explore further.
+func init() {
+	rig.Must(0, flag.Set("rapid.seed", "1"))
+	rig.Must(0, flag.Set("rapid.nofailfile", "true"))
+}
+
+// within is a handler whose one step, which has WithRerun, runs inner.
+func within(inner rig.Action) rig.Action {
+	return func(ctx context.Context, resp *testpb.Response) error {
+		_, err := idempotency.Step(ctx, "outer", func(ctx context.Context) (bool, error) { return true, inner(ctx, resp) }, idempotency.WithRerun())
+		return err
+	}
+}
+
+func TestARenamedStepDoesNotRunAgain(t *testing.T) {
+	for name, wrap := range map[string]func(rig.Action) rig.Action{"outermost": func(a rig.Action) rig.Action { return a }, "nested": within} {
+		leaveCharged := func(t *testing.T, r *rig.Service) (e *rig.Effects, old, deployed *rig.Replica) {
+			e, old, deployed = &rig.Effects{}, r.Replica(idempotency.WithRerun()), r.Deploy(idempotency.WithRerun())
+			r.Script(wrap(then(e.Steps("reserve", "charge"), breaking)))
+			old.Charge("k")
+			for range 2 {
+				r.Script(wrap(e.Steps("reserve", "pay", "ship")))
+				got := deployed.Charge("k")
+				rig.WantEqual(t, "reason", idempotency.Reason(got.Err), idempotency.ReasonOutcomeUnknown)
+				rig.WantText(t, got.Err, `charge", which an earlier run has taken`, "restore its name")
+			}
+			e.Want(t, "reserve", "charge")
+			return e, old, deployed
+		}
+		rig.SimulateCase(t, name+", and the old build can finish the call", func(t *testing.T, r *rig.Service) {
+			e, old, _ := leaveCharged(t, r)
+			r.Script(wrap(e.Steps("reserve", "charge", "ship")))
+			old.Charge("k").WantFresh(4)
+			e.Want(t, "reserve", "charge", "ship")
+		})
+		rig.SimulateCase(t, name+", until an operator releases the call", func(t *testing.T, r *rig.Service) {
+			e, _, deployed := leaveCharged(t, r)
+			release(deployed)
+			r.Script(wrap(e.Steps("reserve", "pay", "ship")))
+			deployed.Charge("k").WantFresh(4)
+			e.Want(t, "reserve", "charge", "pay", "ship")
+		})
+	}
+	rig.SimulateCase(t, "in a call that servers resume", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		old := r.Replica(resuming(r)...)
+		r.Script(then(e.Steps("charge"), breaking), e.Steps("pay"), e.Steps("charge", "ship"))
+		old.Charge("k")
+		rig.Must(0, old.Guard.Close(t.Context()))
+		deployed := r.Deploy(resuming(r)...)
+		time.Sleep(time.Hour)
+		rig.WantEqual(t, "reports", countEvents(idempotency.GaveUp, deployed), 1)
+		release(deployed)
+		time.Sleep(time.Minute)
+		deployed.Charge("k").WantReplay(3)
+		e.Want(t, "charge", "ship")
+	})
+	rig.SimulateCase(t, "after an operator has released a call that has no option", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		r.Script(then(e.Steps("charge"), breaking), e.Steps("pay"))
+		r.Replica().Charge("k")
+		deployed := r.Deploy()
+		release(deployed)
+		rig.WantText(t, deployed.Charge("k").Err, `did not reach step "charge"`)
+		e.Want(t, "charge")
+	})
+}
+
+func TestAfterADeployAStepWaitsForAnotherGoroutineToCatchUp(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		r.Script(then(e.Steps("charge"), breaking), func(ctx context.Context, _ *testpb.Response) error {
+			var group errgroup.Group
+			for name, delay := range map[string]time.Duration{"ship": 0, "charge": rig.DefaultLease / 2} {
+				group.Go(func() error {
+					time.Sleep(delay)
+					_, err := e.Step(ctx, name, nil)
+					return err
+				})
+			}
+			return group.Wait()
+		})
+		r.Replica(idempotency.WithRerun()).Charge("k")
+		r.Deploy(idempotency.WithRerun()).Charge("k").WantFresh(2)
+		e.Want(t, "charge", "ship")
+	})
+}
+
+// Two builds take turns at one call, and each run breaks somewhere. The second build may have renamed any step.
+func TestNoEffectRepeatsWhateverADeployRenames(t *testing.T) {
+	rapid.Check(t, func(rt *rapid.T) {
+		renamed := rapid.SliceOfN(rapid.Bool(), 1, 4).Draw(rt, "renamed")
+		builds := rapid.SliceOfN(rapid.IntRange(0, 1), 2, 5).Draw(rt, "builds")
+		reaches := rapid.SliceOfN(rapid.IntRange(0, len(renamed)), len(builds), len(builds)).Draw(rt, "reaches")
+		predicted := rapid.Bool().Draw(rt, "predicted")
+		var names [2][]string
+		for i, isRenamed := range renamed {
+			names[0] = append(names[0], fmt.Sprint(i))
+			names[1] = append(names[1], fmt.Sprint(i, map[bool]string{true: "!"}[isRenamed]))
+		}
+		var e rig.Effects
+		var last rig.Result
+		rig.Simulate(t, func(_ *testing.T, r *rig.Service) {
+			replicas := [2]*rig.Replica{r.Replica(idempotency.WithRerun()), r.Deploy(idempotency.WithRerun())}
+			for i := 0; predicted && i < 4; i++ {
+				r.Script(new(rig.Effects).Steps(names[i%2]...))
+				replicas[i%2].Charge(fmt.Sprint("warm-up ", i))
+			}
+			for i, build := range builds {
+				r.Script(then(e.Steps(names[build][:reaches[i]]...), breaking))
+				replicas[build].Charge("k")
+			}
+			r.Script(e.Steps(names[1]...))
+			last = replicas[1].Charge("k")
+		})
+		effects := strings.Fields(strings.ReplaceAll(strings.Join(e.All(), " "), "!", ""))
+		if !slices.Equal(effects, names[0][:min(len(effects), len(renamed))]) {
+			rt.Fatalf("the steps that ran are %q", e.All())
+		}
+		if fits := slices.Equal(e.All(), names[1][:len(effects)]); fits != (last.Err == nil) {
+			rt.Fatalf("after the steps %q, the last run ended with %v", e.All(), last.Err)
+		}
+	})
+}
