@@ -105,7 +105,7 @@ func Do[T any](ctx context.Context, g *Guard, op Operation, fn func(context.Cont
 // A rerun also stops for an operator where it could contradict an earlier run. That is so after
 // a loss of records, unless all of them have been put back. It is so before a step runs, if the
 // rerun has not reached one that another build of the program took: a deploy may have renamed it.
-// It is also so if the rerun would succeed without an outermost step that an earlier run took.
+// It is also so if the rerun would succeed without such a step, or any outermost one of an earlier run.
 // Within one build, steps may come in any order, so a name that changes between runs is a new step.
 //
 // A step with [WithRerun] or [WithReconcile] waits until its result is saved. A step with no

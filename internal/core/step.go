@@ -58,7 +58,7 @@ func (s *step) Run(ctx context.Context) (Answer, error) {
 	if err := s.outer.checkHistory(a); err != nil {
 		return FailedAnswer(err), NotExecuted(err)
 	}
-	if err := s.outer.checkNotRenamed(a); err != nil {
+	if err := s.outer.checkNotRenamed(a, s.name.Name); err != nil {
 		return FailedAnswer(err), NotExecuted(err)
 	}
 	s.outer.runningSteps.Add(1)

@@ -208,6 +208,10 @@ func (c *call) notUndone(a *engine.Attempt, ret engine.Return, cause error) (eng
 	} else if ret == engine.Breakage && a.NoteMiss() {
 		ret = engine.NeedsOperator
 	}
-	text := "idempotency: the call has failed, but its steps are not yet undone; retry with the same key: " + wire.StatusOf(cause).Message()
+	advice := "retry with the same key"
+	if ret == engine.NeedsOperator {
+		advice = "it waits for an operator"
+	}
+	text := "idempotency: the call has failed, but its steps are not yet undone; " + advice + ": " + wire.StatusOf(cause).Message()
 	return ret, Answer{Status: status.New(codes.Unavailable, text)}
 }

@@ -52,18 +52,28 @@ func (f *foreignSteps) add(paths []string) {
 	}
 }
 
-// unreached returns one that has begun beside the step a, and that this run has not reached, or "".
-func (f *foreignSteps) unreached(a *Attempt) (string, error) {
+// unreached returns those that have begun directly inside outer, and that the run of a has not reached.
+func (f *foreignSteps) unreached(a *Attempt, outer string) ([]string, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if len(f.unread)+len(f.begun) == 0 {
-		return "", nil
+	if len(f.unread) > 0 {
+		if err := f.read(a); err != nil {
+			return nil, err
+		}
 	}
+	if len(f.begun[outer]) > 0 {
+		f.begun[outer] = slices.DeleteFunc(f.begun[outer], a.stepsOfCall().reached)
+	}
+	return slices.Clone(f.begun[outer]), nil
+}
+
+// read needs f.mu.
+func (f *foreignSteps) read(a *Attempt) error {
 	s := a.stepsOfCall()
-	f.unread = slices.DeleteFunc(f.unread, s.reached)
+	f.unread = slices.DeleteFunc(slices.DeleteFunc(f.unread, s.reached), s.call.mayOmit())
 	steps, err := a.engine.getSteps(a, a.lease.store, a.Identity, s.call.ID, f.unread)
 	if err != nil {
-		return "", err
+		return err
 	}
 	if f.begun == nil {
 		f.begun = map[string][]string{}
@@ -74,32 +84,34 @@ func (f *foreignSteps) unreached(a *Attempt) (string, error) {
 		}
 	}
 	f.unread = nil
-
-	outer := outerStep(a.Step)
-	f.begun[outer] = slices.DeleteFunc(f.begun[outer], s.reached)
-	if left := f.begun[outer]; len(left) > 0 {
-		return left[0], nil
-	}
-	return "", nil
+	return nil
 }
 
 func outerStep(path string) string { return path[:max(strings.LastIndexByte(path, '/'), 0)] }
 
-// FormerName returns a step that a deploy may have renamed to a's, which is about to run, or "".
-// Another goroutine of the handler may be on its way to that step, so it gets a lease to arrive.
-func (a *Attempt) FormerName() (string, error) {
+// FormerNames returns the steps that a deploy may have renamed to a's, which is about to run.
+// Other goroutines of the handler may be on their way to those, so they get a lease to arrive.
+func (a *Attempt) FormerNames() ([]string, error) {
 	s := a.stepsOfCall()
-	call := s.call.lease
-	if a.Number > 1 || IsUndo(a.Step) || call.claim.omitsSteps {
-		return "", nil
+	if a.Number > 1 || IsUndo(a.Step) {
+		return nil, nil
 	}
-	for end := time.Now().Add(call.policy.Lease); ; {
-		path, err := s.index.foreign.unreached(a)
-		if path == "" || !time.Now().Before(end) {
-			return path, err
+	for end := time.Now().Add(s.call.lease.policy.Lease); ; {
+		paths, err := s.index.foreign.unreached(a, outerStep(a.Step))
+		if len(paths) == 0 || !time.Now().Before(end) {
+			return paths, err
 		}
 		if err := wait.Sleep(a, pollInterval); err != nil {
-			return "", err
+			return nil, err
 		}
 	}
+}
+
+// DroppedSteps returns the steps that another build took inside a, which is about to succeed
+// without them. A deploy may have moved them, so that they are about to run again.
+func (a *Attempt) DroppedSteps() ([]string, error) {
+	if s := a.steps.Load(); s != nil && !a.hasCommitted() {
+		return s.index.foreign.unreached(a, a.Step)
+	}
+	return nil, nil
 }

@@ -251,7 +251,7 @@ func (e *Engine) Settle(ctx context.Context, entry Entry, v Verdict) (err error)
 func (e *Engine) releaseOf(ctx context.Context, entry Entry) (store.Record, error) {
 	was, c := entry.seen.record, entry.seen.claim
 	// The steps that the store may have lost stay in doubt, although the call may go on.
-	lostSteps := c.question == mayGoOn && time.Since(c.historyFrom) < c.stepsTTL()
+	lostSteps := c.historyLost && time.Since(c.historyFrom) < c.stepsTTL()
 	if !lostSteps && c.cause != CauseUnfinished && c.request == nil && c.undoing == nil && !c.stepsMayHaveExpired() {
 		now, err := e.inspect(ctx, entry.Identity, entry.ID)
 		if err != nil || len(now.Steps) == 0 {
@@ -264,10 +264,11 @@ func (e *Engine) releaseOf(ctx context.Context, entry Entry) (store.Record, erro
 			c.series.since = c.historyFrom
 		}
 	}
-	if c.forgotten || c.question == mayGoOn {
+	if c.forgotten || c.historyLost {
 		c.historyFrom = time.Now()
 	}
-	c.omitsSteps, c.question = c.omitsSteps || c.question == mayOmitSteps, 0
+	c.allowedOmissions = slices.Concat(c.allowedOmissions, c.omissions)
+	c.historyLost, c.omissions, c.stoppedBuild = false, nil, ""
 	c.cause, c.failure, c.forgotten, c.blocked, c.reported, c.resumes = CauseUnfinished, nil, false, "", "", 0
 	// The owner stays, so that it can still save its answer if it is only slow.
 	return store.Record{State: store.Held, Version: newVersion(was.Version.Owner), TTL: max(was.TTL, c.ttl), Data: c.encode(entry.ID)}, nil

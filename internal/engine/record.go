@@ -35,24 +35,26 @@ const (
 
 // The tags of notes.
 const (
-	noteSeries      = iota + 1 // token(16) since(Unix ms)
-	noteCause                  // a Cause
-	noteFailure                // an answer record
-	noteStep                   // a path
-	noteForgotten              // any text
-	noteResultType             // text, which is package core's
-	noteRequest                // an answer record, whose bytes are package core's
-	noteResumes                // a number
-	noteBlocked                // "!", then the path of a step or nothing
-	noteReported               // as noteBlocked
-	noteUndoing                // an answer record
-	noteHadSteps               // any text
-	noteUndoCount              // a number
-	noteStepsTTL               // a number of ms
-	noteHistoryFrom            // a number of Unix ms
-	noteQuestion               // a number
-	noteOmitsSteps             // any text
-	noteMisses                 // a number
+	noteSeries           = iota + 1 // token(16) since(Unix ms)
+	noteCause                       // a Cause
+	noteFailure                     // an answer record
+	noteStep                        // a path
+	noteForgotten                   // any text
+	noteResultType                  // text, which is package core's
+	noteRequest                     // an answer record, whose bytes are package core's
+	noteResumes                     // a number
+	noteBlocked                     // "!", then the path of a step or nothing
+	noteReported                    // as noteBlocked
+	noteUndoing                     // an answer record
+	noteHadSteps                    // any text
+	noteUndoCount                   // a number
+	noteStepsTTL                    // a number of ms
+	noteHistoryFrom                 // a number of Unix ms
+	noteHistoryLost                 // any text
+	noteAllowedOmissions            // hashes of 8 bytes
+	noteMisses                      // a number
+	noteOmissions                   // as noteAllowedOmissions
+	noteStoppedBuild                // text
 )
 
 // unchecked is the data of a released record whose writer does not know that
@@ -142,8 +144,13 @@ type claim struct {
 	// forgotten says that an attempt which the store has forgotten may have taken effect.
 	forgotten bool
 	// blocked is set if only an operator can help: to "!" and the step to settle, if there is one.
-	blocked  string
-	question question
+	blocked string
+	// An attempt may have stopped to ask an operator, whose release says yes: whether it may go
+	// on although the call's history may be lost, or whether it may make these omissions.
+	historyLost bool
+	omissions   []byte
+	// stoppedBuild is set if it has stopped for the steps of another build.
+	stoppedBuild string
 	// resultType is [Request.ResultType].
 	resultType string
 
@@ -167,8 +174,8 @@ type carried struct {
 	// historyFrom is when the call began, or when an operator last vouched for it. A loss of
 	// older records does not stop it. It is zero until the first takeover.
 	historyFrom time.Time
-	// omitsSteps says that an operator has let the call go on without steps that it has taken.
-	omitsSteps bool
+	// allowedOmissions are those that releases have said yes to.
+	allowedOmissions []byte
 	// misses counts the runs that have failed without reaching an earlier run's step or undo.
 	misses int
 }
@@ -268,15 +275,15 @@ func (c *claim) encode(id store.ID) []byte {
 	if !c.historyFrom.IsZero() {
 		note(noteHistoryFrom, binary.AppendUvarint(nil, uint64(c.historyFrom.UnixMilli())))
 	}
-	if c.question > 0 {
-		note(noteQuestion, []byte{byte(c.question)})
+	if c.historyLost {
+		note(noteHistoryLost, []byte{1})
 	}
 	if c.misses > 0 {
 		note(noteMisses, binary.AppendUvarint(nil, uint64(c.misses)))
 	}
-	if c.omitsSteps {
-		note(noteOmitsSteps, []byte{1})
-	}
+	note(noteOmissions, c.omissions)
+	note(noteAllowedOmissions, c.allowedOmissions)
+	note(noteStoppedBuild, []byte(c.stoppedBuild))
 	host := c.host
 	if notes != nil {
 		host += "\x00" + string(notes)
@@ -319,12 +326,16 @@ func decodeClaim(id store.ID, data []byte) (claim, error) {
 			c.shortestTTL = time.Duration(text.Number()) * time.Millisecond
 		case noteHistoryFrom:
 			c.historyFrom = time.UnixMilli(int64(text.Number()))
-		case noteQuestion:
-			c.question = question(text.Number())
+		case noteHistoryLost:
+			c.historyLost = true
 		case noteMisses:
 			c.misses = int(text.Number())
-		case noteOmitsSteps:
-			c.omitsSteps = true
+		case noteOmissions:
+			c.omissions = text.Rest()
+		case noteAllowedOmissions:
+			c.allowedOmissions = text.Rest()
+		case noteStoppedBuild:
+			c.stoppedBuild = string(text.Rest())
 		case noteRequest:
 			c.request = text.Rest()
 		case noteResumes:

@@ -13,15 +13,6 @@ import (
 // An attempt that takes a call over must not contradict the earlier ones. This file has
 // what it can find out about them. A first attempt reads nothing.
 
-// question is what an attempt has stopped to ask an operator, whose release answers it. The
-// values are stored.
-type question uint8
-
-const (
-	mayGoOn      question = iota + 1 // although the call's history may be lost
-	mayOmitSteps                     // although an earlier attempt has taken them
-)
-
 // ErrHistoryLost is why a call may not go on.
 var ErrHistoryLost = errors.New("the store may have lost how far the call got, such as a fallback or an undo; " +
 	"find out, and then give the call its answer, or release it to let it go on")
@@ -46,7 +37,7 @@ func (a *Attempt) CheckHistory() error {
 	if c.undoing != nil || intact && !expired {
 		return nil
 	}
-	c.question = mayGoOn
+	c.historyLost = true
 	return ErrHistoryLost
 }
 
@@ -65,21 +56,57 @@ func (a *Attempt) HadSteps() bool {
 	return a.lease.claim.hadSteps
 }
 
-// MayHaveOmittedSteps reports whether a call's success needs a look at [Attempt.UnreachedSteps].
-// A run that has taken no step cannot have repeated one under another name.
-func (a *Attempt) MayHaveOmittedSteps() bool {
-	l := a.lease
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.takeover && a.Step == "" && a.steps.Load() != nil && l.taken == nil && !l.claim.omitsSteps
+// hasCommitted reports whether a transaction has taken the attempt's answer, which was checked then.
+func (a *Attempt) hasCommitted() bool {
+	a.lease.mu.Lock()
+	defer a.lease.mu.Unlock()
+	return a.lease.taken != nil
 }
 
-// NoteOmission records that the call was stopped for an unreached step, so that a release accepts that.
-func (a *Attempt) NoteOmission() {
+// OmittedSteps is [Attempt.UnreachedSteps] for a call that is about to succeed, less those that an
+// operator has let it omit. A run that has taken no step cannot have repeated one under another name.
+func (a *Attempt) OmittedSteps() ([]Entry, error) {
+	if !a.lease.takeover || a.Step != "" || a.steps.Load() == nil || a.hasCommitted() {
+		return nil, nil
+	}
+	steps, err := a.UnreachedSteps()
+	mayOmit := a.mayOmit()
+	return slices.DeleteFunc(steps, func(step Entry) bool { return mayOmit(step.Step) }), err
+}
+
+// An omission stands for one build going on without one step. A release allows only those that
+// the call had stopped for, since the operator has judged no other step and no other code.
+const omissionSize = 8
+
+func (e *Engine) omission(path string) []byte {
+	id := hashID([]byte(e.Build + "/" + path))
+	return id[:omissionSize]
+}
+
+// mayOmit returns a test of whether an operator has let this build of the call a go on without a step.
+func (a *Attempt) mayOmit() func(path string) bool {
+	allowed := map[string]bool{}
+	for omission := range slices.Chunk(a.lease.claim.allowedOmissions, omissionSize) {
+		allowed[string(omission)] = true
+	}
+	return func(path string) bool { return allowed[string(a.engine.omission(path))] }
+}
+
+// NoteOmissions records the unreached steps that the call has stopped for, so that a release allows
+// them. foreign says that another build took them, and so may be able to finish the call.
+func (a *Attempt) NoteOmissions(paths []string, foreign bool) {
 	call := a.stepsOfCall().call.lease
 	call.mu.Lock()
 	defer call.mu.Unlock()
-	call.claim.question = mayOmitSteps
+	if call.claim.omissions != nil { // The operator is shown only the first stop.
+		return
+	}
+	for _, path := range paths {
+		call.claim.omissions = append(call.claim.omissions, a.engine.omission(path)...)
+	}
+	if foreign {
+		call.claim.stoppedBuild = a.engine.Build
+	}
 }
 
 // maxMisses is how many runs may fail without reaching an earlier run's step or undo. A handler

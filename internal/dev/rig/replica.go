@@ -2,6 +2,7 @@ package rig
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -70,11 +71,11 @@ func (r *Service) Replica(opts ...idempotency.Option) *Replica {
 	return p
 }
 
-// Deploy starts a replica that counts as another build of the program.
+// Deploy starts a replica that counts as a new build of the program.
 func (r *Service) Deploy(opts ...idempotency.Option) *Replica {
 	p := r.Replica(opts...)
 	guard, _ := core.Open(p.Guard)
-	guard.Engine.Build += " changed"
+	guard.Engine.Build = rand.Text()
 	return p
 }
 

@@ -41,7 +41,7 @@ func TestARenamedStepDoesNotRunAgain(t *testing.T) {
 				r.Script(wrap(e.Steps("reserve", "pay", "ship")))
 				got := deployed.Charge("k")
 				rig.WantEqual(t, "reason", idempotency.Reason(got.Err), idempotency.ReasonOutcomeUnknown)
-				rig.WantText(t, got.Err, `charge", which an earlier run has taken`, "restore its name")
+				rig.WantText(t, got.Err, `charge", which an earlier run has taken`, "roll that deploy back")
 			}
 			e.Want(t, "reserve", "charge")
 			return e, old, deployed
@@ -60,7 +60,7 @@ func TestARenamedStepDoesNotRunAgain(t *testing.T) {
 			e.Want(t, "reserve", "charge", "pay", "ship")
 		})
 	}
-	rig.SimulateCase(t, "in a call that servers resume", func(t *testing.T, r *rig.Service) {
+	rig.SimulateCase(t, "in a call that servers resume, which a rollback finishes", func(t *testing.T, r *rig.Service) {
 		var e rig.Effects
 		old := r.Replica(resuming(r)...)
 		r.Script(then(e.Steps("charge"), breaking), e.Steps("pay"), e.Steps("charge", "ship"))
@@ -69,9 +69,10 @@ func TestARenamedStepDoesNotRunAgain(t *testing.T) {
 		deployed := r.Deploy(resuming(r)...)
 		time.Sleep(time.Hour)
 		rig.WantEqual(t, "reports", countEvents(idempotency.GaveUp, deployed), 1)
-		release(deployed)
+		r.WantRuns(2)
+		rolledBack := r.Replica(resuming(r)...)
 		time.Sleep(time.Minute)
-		deployed.Charge("k").WantReplay(3)
+		rolledBack.Charge("k").WantReplay(3)
 		e.Want(t, "charge", "ship")
 	})
 	rig.SimulateCase(t, "after an operator has released a call that has no option", func(t *testing.T, r *rig.Service) {
@@ -85,23 +86,75 @@ func TestARenamedStepDoesNotRunAgain(t *testing.T) {
 	})
 }
 
-func TestAfterADeployAStepWaitsForAnotherGoroutineToCatchUp(t *testing.T) {
+func TestAReleaseAllowsOnlyTheOmissionsThatWereShown(t *testing.T) {
+	releaseFor := func(t *testing.T, r *rig.Service) (*rig.Effects, *rig.Replica) {
+		e, deployed := &rig.Effects{}, r.Deploy(idempotency.WithRerun())
+		r.Script(then(e.Steps("reserve", "hold"), breaking), e.Steps("ship"))
+		r.Replica(idempotency.WithRerun()).Charge("k")
+		rig.WantText(t, deployed.Charge("k").Err, `step "reserve" and step "hold"`)
+		release(deployed)
+		return e, deployed
+	}
+	rig.SimulateCase(t, "not those of another build", func(t *testing.T, r *rig.Service) {
+		e, _ := releaseFor(t, r)
+		r.Script(e.Steps("book", "hold"))
+		rig.WantText(t, r.Deploy(idempotency.WithRerun()).Charge("k").Err, `did not reach step "reserve"`)
+		e.Want(t, "reserve", "hold")
+	})
+	rig.SimulateCase(t, "not a step that is taken later", func(t *testing.T, r *rig.Service) {
+		e, deployed := releaseFor(t, r)
+		r.Script(then(e.Steps("reserve", "hold", "charge"), breaking), e.Steps("pay"))
+		r.Replica(idempotency.WithRerun()).Charge("k")
+		rig.WantText(t, deployed.Charge("k").Err, `did not reach step "charge", which`)
+		e.Want(t, "reserve", "hold", "charge")
+	})
+}
+
+func TestAStepThatIsMovedOutOfAnUnfinishedOneDoesNotRunAgain(t *testing.T) {
 	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
 		var e rig.Effects
-		r.Script(then(e.Steps("charge"), breaking), func(ctx context.Context, _ *testpb.Response) error {
+		r.Script(within(then(e.Steps("tax", "charge"), breaking)), then(within(e.Steps("tax")), e.Steps("charge")))
+		r.Replica(idempotency.WithRerun()).Charge("k")
+		rig.WantText(t, r.Deploy(idempotency.WithRerun()).Charge("k").Err, `did not reach step "outer/charge"`)
+		e.Want(t, "tax", "charge")
+	})
+}
+
+func TestAfterADeployAStepWaitsForAnotherGoroutineToCatchUp(t *testing.T) {
+	// The step ship is ready at once, and other begins a little later.
+	shipBeside := func(e *rig.Effects, other rig.Action) rig.Action {
+		return func(ctx context.Context, resp *testpb.Response) error {
 			var group errgroup.Group
-			for name, delay := range map[string]time.Duration{"ship": 0, "charge": rig.DefaultLease / 2} {
-				group.Go(func() error {
-					time.Sleep(delay)
-					_, err := e.Step(ctx, name, nil)
-					return err
-				})
-			}
+			group.Go(func() error { return e.Steps("ship")(ctx, &testpb.Response{}) })
+			group.Go(func() error {
+				time.Sleep(rig.DefaultLease / 2)
+				return other(ctx, resp)
+			})
 			return group.Wait()
-		})
+		}
+	}
+	rig.SimulateCase(t, "and then runs", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		r.Script(then(e.Steps("charge"), breaking), shipBeside(&e, e.Steps("charge")))
 		r.Replica(idempotency.WithRerun()).Charge("k")
 		r.Deploy(idempotency.WithRerun()).Charge("k").WantFresh(2)
 		e.Want(t, "charge", "ship")
+	})
+	rig.SimulateCase(t, "and needs no operator if the store holds that one up", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		old := r.Replica(resuming(r)...)
+		r.Script(then(e.Steps("reserve", "charge"), breaking))
+		old.Charge("k")
+		rig.Must(0, old.Guard.Close(t.Context()))
+		deployed := r.Deploy(resuming(r)...)
+		r.Script(shipBeside(&e, func(ctx context.Context, resp *testpb.Response) error {
+			deployed.Store.Cut()
+			defer deployed.Store.Restore()
+			return e.Steps("reserve", "charge")(ctx, resp)
+		}), shipBeside(&e, e.Steps("reserve", "charge")))
+		time.Sleep(time.Hour)
+		deployed.Charge("k").WantReplay(3)
+		e.Want(t, "reserve", "charge", "ship")
 	})
 }
 
