@@ -76,6 +76,7 @@ func (r *Service) Deploy(opts ...idempotency.Option) *Replica {
 	p := r.Replica(opts...)
 	guard, _ := core.Open(p.Guard)
 	guard.Engine.Build = rand.Text()
+	p.Guard.Stats() // takes the resumer's lock, which orders that write before any resumed run
 	return p
 }
 
