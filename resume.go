@@ -26,7 +26,7 @@ import (
 // Resuming starts with [New] and ends with [Guard.Close]. It reports [GaveUp], once, at
 // [WithMaxReruns], when the call is older than its TTL, or at a step or a rerun that needs an
 // operator. When that is settled, it goes on by itself. A rerun that has stopped for another
-// build's steps is still tried by the servers of other builds, so a rollback finishes it.
+// build's steps is still tried once by each other build, so a rollback finishes it.
 //
 // WithResume goes inside a [ForMethod] that names one unary method or one [Operation], and
 // needs [WithEncryption]. [Do] then takes no options of its own, since a server that resumes

@@ -24,7 +24,7 @@ func (c *call) checkHistory(a *engine.Attempt) error {
 }
 
 const (
-	adviceOnRename = "do not release the call if a deploy has renamed or moved one, or its effect will happen twice; roll that deploy back, or else release the call to let it go on"
+	adviceOnRename = "do not release the call if a deploy has renamed or moved one, or its effect will happen twice; in that case let the build that took it finish the call, as by a rollback; otherwise release the call to let it go on"
 	adviceOnRepeat = "if one has run again under another name, its effect has happened twice; release the call to let it succeed"
 )
 

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"crypto/rand"
 	"fmt"
 	"hash/crc32"
@@ -9,7 +10,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/idempotency/idempotency/internal/wait"
 )
@@ -90,20 +90,34 @@ func (f *foreignSteps) read(a *Attempt) error {
 func outerStep(path string) string { return path[:max(strings.LastIndexByte(path, '/'), 0)] }
 
 // FormerNames returns the steps that a deploy may have renamed to a's, which is about to run.
-// Other goroutines of the handler may be on their way to those, so they get a lease to arrive.
 func (a *Attempt) FormerNames() ([]string, error) {
-	s := a.stepsOfCall()
 	if a.Number > 1 || IsUndo(a.Step) {
 		return nil, nil
 	}
-	for end := time.Now().Add(s.call.lease.policy.Lease); ; {
-		paths, err := s.index.foreign.unreached(a, outerStep(a.Step))
-		if len(paths) == 0 || !time.Now().Before(end) {
-			return paths, err
-		}
-		if err := wait.Sleep(a, pollInterval); err != nil {
-			return nil, err
-		}
+	return a.stepsOfCall().index.foreign.unreached(a, outerStep(a.Step))
+}
+
+// awaitFormerNames gives the handler's other goroutines a lease to reach the steps that would stop
+// a new one of a's. That comes before its claim, which a crash would leave in doubt. After an error
+// it only stops waiting, since [Attempt.FormerNames] decides.
+func (a *Attempt) awaitFormerNames(ctx context.Context, path string) {
+	s := a.stepsOfCall()
+	if !s.call.lease.takeover || IsUndo(path) {
+		return
+	}
+	s.index.preload(ctx)
+	behind := func() bool {
+		paths, _ := s.index.foreign.unreached(a, a.Step)
+		return len(paths) > 0
+	}
+	if !behind() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.call.lease.policy.Lease)
+	defer cancel()
+	step, err := a.engine.get(ctx, a.lease.store, a.Identity, StepID(s.call.ID, path))
+	for err == nil && step.State == StateAbsent && behind() {
+		err = wait.Sleep(ctx, pollInterval)
 	}
 }
 

@@ -268,7 +268,7 @@ func (e *Engine) releaseOf(ctx context.Context, entry Entry) (store.Record, erro
 		c.historyFrom = time.Now()
 	}
 	c.allowedOmissions = slices.Concat(c.allowedOmissions, c.omissions)
-	c.historyLost, c.omissions, c.stoppedBuild = false, nil, ""
+	c.historyLost, c.omissions, c.stoppedBuilds = false, nil, nil
 	c.cause, c.failure, c.forgotten, c.blocked, c.reported, c.resumes = CauseUnfinished, nil, false, "", "", 0
 	// The owner stays, so that it can still save its answer if it is only slow.
 	return store.Record{State: store.Held, Version: newVersion(was.Version.Owner), TTL: max(was.TTL, c.ttl), Data: c.encode(entry.ID)}, nil

@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/idempotency/idempotency/internal/envelope"
@@ -54,7 +55,7 @@ const (
 	noteAllowedOmissions            // hashes of 8 bytes
 	noteMisses                      // a number
 	noteOmissions                   // as noteAllowedOmissions
-	noteStoppedBuild                // text
+	noteStoppedBuilds               // text, with spaces between them
 )
 
 // unchecked is the data of a released record whose writer does not know that
@@ -149,8 +150,9 @@ type claim struct {
 	// on although the call's history may be lost, or whether it may make these omissions.
 	historyLost bool
 	omissions   []byte
-	// stoppedBuild is set if it has stopped for the steps of another build.
-	stoppedBuild string
+	// stoppedBuilds is set if it has stopped for the steps of another build. It has the attempt's
+	// own build, and those of the attempts just before it that did the same.
+	stoppedBuilds []string
 	// resultType is [Request.ResultType].
 	resultType string
 
@@ -283,7 +285,7 @@ func (c *claim) encode(id store.ID) []byte {
 	}
 	note(noteOmissions, c.omissions)
 	note(noteAllowedOmissions, c.allowedOmissions)
-	note(noteStoppedBuild, []byte(c.stoppedBuild))
+	note(noteStoppedBuilds, []byte(strings.Join(c.stoppedBuilds, " ")))
 	host := c.host
 	if notes != nil {
 		host += "\x00" + string(notes)
@@ -334,8 +336,8 @@ func decodeClaim(id store.ID, data []byte) (claim, error) {
 			c.omissions = text.Rest()
 		case noteAllowedOmissions:
 			c.allowedOmissions = text.Rest()
-		case noteStoppedBuild:
-			c.stoppedBuild = string(text.Rest())
+		case noteStoppedBuilds:
+			c.stoppedBuilds = strings.Fields(string(text.Rest()))
 		case noteRequest:
 			c.request = text.Rest()
 		case noteResumes:

@@ -105,7 +105,8 @@ func (a *Attempt) NoteOmissions(paths []string, foreign bool) {
 		call.claim.omissions = append(call.claim.omissions, a.engine.omission(path)...)
 	}
 	if foreign {
-		call.claim.stoppedBuild = a.engine.Build
+		before, _ := decodeClaim(call.id, call.replaced.Data) // There are no builds if the key was free.
+		call.claim.stoppedBuilds = slices.Compact(slices.Sorted(slices.Values(append(before.stoppedBuilds, a.engine.Build))))
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"time"
 
@@ -301,7 +302,7 @@ func (r *resumer) givesUp(ctx context.Context, st storeClient, id store.ID, s *s
 		why, c.blocked = "the call is older than its TTL, so its steps have expired", "!"
 	case s.state != unfinished && !p.mayRerun(c.number):
 		why, c.blocked = "the call has used up its reruns", "!"
-	case c.blocked == "", c.stoppedBuild != "" && c.stoppedBuild != e.Build: // This build may have the steps.
+	case c.blocked == "", c.stoppedBuilds != nil && !slices.Contains(c.stoppedBuilds, e.Build): // This build may have the steps.
 		return false
 	case c.blocked == "!":
 		why = "only an operator can settle the call"

@@ -32,8 +32,9 @@ var (
 // note of the true beginning outlasts them. It is a journal of one such entry, whose name is
 // the call's ID and then the beginning that the claim has, as a varint of Unix ms.
 type stepIndex struct {
-	call    *Attempt
-	foreign foreignSteps
+	call      *Attempt
+	foreign   foreignSteps
+	preloaded sync.Once
 
 	mu      sync.Mutex // held during store calls
 	journal journal
@@ -124,19 +125,33 @@ func (x *stepIndex) list(ctx context.Context, paths []string, again bool, claim 
 
 func (x *stepIndex) mustRead() bool { return x.earlier && !x.loaded }
 
+// preload reads what earlier attempts have listed. If that fails, the next step's add says so.
+func (x *stepIndex) preload(ctx context.Context) {
+	x.preloaded.Do(func() {
+		x.mu.Lock()
+		defer x.mu.Unlock()
+		_ = x.readEarlier(ctx)
+	})
+}
+
+// readEarlier needs x.mu.
+func (x *stepIndex) readEarlier(ctx context.Context) error {
+	if !x.mustRead() {
+		return nil
+	}
+	err := x.journal.read(ctx, x.load)
+	if err == nil && x.journal.length == 0 {
+		err = x.note.read(ctx, x.loadNote)
+	}
+	x.loaded = err == nil
+	return err
+}
+
 // add lists step, with every other that has begun, so that concurrent steps share a write.
 // It needs x.mu.
 func (x *stepIndex) add(ctx context.Context, step string, place *member) error {
-	if x.mustRead() {
-		if err := x.journal.read(ctx, x.load); err != nil {
-			return err
-		}
-		if x.journal.length == 0 {
-			if err := x.note.read(ctx, x.loadNote); err != nil {
-				return err
-			}
-		}
-		x.loaded = true
+	if err := x.readEarlier(ctx); err != nil {
+		return err
 	}
 	wanted := x.call.steps.Load().paths()[x.covered:]
 	for paths := x.missing(wanted); len(paths) > 0; paths = x.missing(wanted) {

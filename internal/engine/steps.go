@@ -113,6 +113,8 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 
 	ctx, cancel := a.stepContext(ctx, s.call.lease.policy.Grace)
 	defer cancel()
+	a.awaitFormerNames(ctx, path)
+	req.Arrived = time.Now()
 	c := newCall(ctx, a.engine, req, StepID(s.call.ID, path))
 	defer c.waiter.end()
 	listed, place := s.index.list(ctx, paths, again, s.held.take())

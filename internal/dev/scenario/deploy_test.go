@@ -41,7 +41,7 @@ func TestARenamedStepDoesNotRunAgain(t *testing.T) {
 				r.Script(wrap(e.Steps("reserve", "pay", "ship")))
 				got := deployed.Charge("k")
 				rig.WantEqual(t, "reason", idempotency.Reason(got.Err), idempotency.ReasonOutcomeUnknown)
-				rig.WantText(t, got.Err, `charge", which an earlier run has taken`, "roll that deploy back")
+				rig.WantText(t, got.Err, `charge", which an earlier run has taken`, "as by a rollback")
 			}
 			e.Want(t, "reserve", "charge")
 			return e, old, deployed
@@ -73,6 +73,34 @@ func TestARenamedStepDoesNotRunAgain(t *testing.T) {
 		rolledBack := r.Replica(resuming(r)...)
 		time.Sleep(time.Minute)
 		rolledBack.Charge("k").WantReplay(3)
+		e.Want(t, "charge", "ship")
+	})
+	rig.SimulateCase(t, "nor do two new builds keep trying", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		old := r.Replica(resuming(r)...)
+		r.Script(then(e.Steps("charge"), breaking))
+		r.Script(slices.Repeat([]rig.Action{e.Steps("pay")}, 100)...)
+		old.Charge("k")
+		rig.Must(0, old.Guard.Close(t.Context()))
+		r.Deploy(resuming(r)...)
+		deployed := r.Deploy(resuming(r)...)
+		time.Sleep(time.Hour)
+		rig.WantEqual(t, "given up", deployed.Inspect("k", idempotency.StateUnknown).GaveUp, true)
+		r.WantRuns(3)
+		e.Want(t, "charge")
+	})
+	rig.SimulateCase(t, "and a crash while it waits leaves no step in doubt", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		old, deployed := r.Replica(idempotency.WithRerun()), r.Deploy(idempotency.WithRerun())
+		r.Script(then(e.Steps("charge"), breaking), e.Steps("pay"), e.Steps("charge", "ship"))
+		old.Charge("k")
+		crashed := rig.InBackground(func() rig.Result { return deployed.Charge("k") })
+		time.Sleep(rig.DefaultLease / 2)
+		deployed.Store.Cut()
+		time.Sleep(2 * rig.DefaultLease)
+		old.Charge("k").WantFresh(3)
+		deployed.Store.Restore()
+		<-crashed
 		e.Want(t, "charge", "ship")
 	})
 	rig.SimulateCase(t, "after an operator has released a call that has no option", func(t *testing.T, r *rig.Service) {
