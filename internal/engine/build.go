@@ -37,7 +37,8 @@ var thisBuild = sync.OnceValue(func() string {
 
 // foreignSteps is the steps of a call that other builds have listed.
 type foreignSteps struct {
-	mu     sync.Mutex          // held during store calls
+	mu     sync.Mutex // held during store calls
+	listed map[string]bool
 	unread []string            // not yet looked up; a listed step may never have begun
 	begun  map[string][]string // by the path of the step around them
 }
@@ -45,11 +46,20 @@ type foreignSteps struct {
 func (f *foreignSteps) add(paths []string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if f.listed == nil {
+		f.listed, f.begun = map[string]bool{}, map[string][]string{}
+	}
 	for _, path := range paths {
 		if isHandlersStep(path) {
-			f.unread = append(f.unread, path)
+			f.listed[path], f.unread = true, append(f.unread, path)
 		}
 	}
+}
+
+func (f *foreignSteps) has(path string) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.listed[path]
 }
 
 // unreached returns those that have begun directly inside outer, and that the run of a has not reached.
@@ -75,9 +85,6 @@ func (f *foreignSteps) read(a *Attempt) error {
 	if err != nil {
 		return err
 	}
-	if f.begun == nil {
-		f.begun = map[string][]string{}
-	}
 	for i, path := range f.unread {
 		if steps[i].State != StateAbsent {
 			f.begun[outerStep(path)] = append(f.begun[outerStep(path)], path)
@@ -89,12 +96,14 @@ func (f *foreignSteps) read(a *Attempt) error {
 
 func outerStep(path string) string { return path[:max(strings.LastIndexByte(path, '/'), 0)] }
 
-// FormerNames returns the steps that a deploy may have renamed to a's, which is about to run.
+// FormerNames returns the steps that a deploy may have renamed to a's, which is about to run. A
+// step that has begun before has none, unless only this build knows its name.
 func (a *Attempt) FormerNames() ([]string, error) {
-	if a.Number > 1 || IsUndo(a.Step) {
+	foreign := &a.stepsOfCall().index.foreign
+	if a.Number > 1 && foreign.has(a.Step) || IsUndo(a.Step) {
 		return nil, nil
 	}
-	return a.stepsOfCall().index.foreign.unreached(a, outerStep(a.Step))
+	return foreign.unreached(a, outerStep(a.Step))
 }
 
 // awaitFormerNames gives the handler's other goroutines a lease to reach the steps that would stop
@@ -116,7 +125,8 @@ func (a *Attempt) awaitFormerNames(ctx context.Context, path string) {
 	ctx, cancel := context.WithTimeout(ctx, s.call.lease.policy.Lease)
 	defer cancel()
 	step, err := a.engine.get(ctx, a.lease.store, a.Identity, StepID(s.call.ID, path))
-	for err == nil && step.State == StateAbsent && behind() {
+	isNew := step.State == StateAbsent || step.State != StateDone && !s.index.foreign.has(path)
+	for err == nil && isNew && behind() {
 		err = wait.Sleep(ctx, pollInterval)
 	}
 }

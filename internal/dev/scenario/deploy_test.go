@@ -15,6 +15,7 @@ import (
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/rig"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
+	"github.com/idempotency/idempotency/store"
 )
 
 // The property is seeded; -rapid.seed and -rapid.checks explore further.
@@ -102,6 +103,24 @@ func TestARenamedStepDoesNotRunAgain(t *testing.T) {
 		deployed.Store.Restore()
 		<-crashed
 		e.Want(t, "charge", "ship")
+	})
+	rig.SimulateCase(t, "even if its own claim could not be given back", func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		r.Script(then(repeatable(&e, "charge"), breaking), repeatable(&e, "pay"), repeatable(&e, "pay"))
+		r.Replica(idempotency.WithRerun()).Charge("k")
+		deployed := r.Deploy(idempotency.WithRerun())
+		deployed.Store.Inject(func(ctx context.Context, next store.Record, send rig.Send) (store.Record, error) {
+			if next.State == store.Released {
+				return rig.DropRequest(ctx, next, send)
+			}
+			return send(ctx)
+		})
+		deployed.Charge("k")
+		time.Sleep(2 * rig.DefaultLease)
+		rig.WantEqual(t, "the steps", rig.StepStates(deployed.Inspect("k", idempotency.StateUnknown)), []string{"charge done", "pay unknown"})
+		rig.WantText(t, deployed.Charge("k").Err, `did not reach step "charge"`)
+		e.Want(t, "charge")
+		deployed.Store.Restore()
 	})
 	rig.SimulateCase(t, "after an operator has released a call that has no option", func(t *testing.T, r *rig.Service) {
 		var e rig.Effects
