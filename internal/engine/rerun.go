@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cenkalti/backoff/v5"
+
 	"github.com/idempotency/idempotency/store"
 )
 
@@ -148,9 +150,11 @@ func (a *Attempt) StepsWithoutTheirUndos() ([]Entry, error) {
 	return slices.DeleteFunc(steps, func(step Entry) bool { return step.State != StateDone }), err
 }
 
-// earlierSteps looks at the step that pick chooses for each path in the index, if it chooses
-// one. pick is called with s.mu held.
-func (a *Attempt) earlierSteps(pick func(s *steps, listed []string, path string) (step string, ok bool)) ([]Entry, error) {
+// stepPicker chooses a step for a path in the index, or none. It is called with s.mu held.
+type stepPicker func(s *steps, listed []string, path string) (step string, ok bool)
+
+// earlierSteps looks at the steps that pick chooses.
+func (a *Attempt) earlierSteps(pick stepPicker) ([]Entry, error) {
 	l := a.lease
 	if !l.takeover {
 		return nil, nil
@@ -158,20 +162,28 @@ func (a *Attempt) earlierSteps(pick func(s *steps, listed []string, path string)
 	if a.HadSteps() && l.series.known() && time.Since(l.series.since) >= l.claim.stepsTTL() {
 		return nil, fmt.Errorf("%w: %w", ErrNotSure, ErrStepsExpired)
 	}
-	listed, err := a.engine.readIndex(a, l.store, l.id)
-	if err != nil {
-		return nil, err
-	}
-	var picked []string
-	s := a.stepsOfCall()
+	// The handler has run, so to give up at the store's first failure would lose its answer.
+	return backoff.Retry(a, func() ([]Entry, error) {
+		listed, err := a.engine.readIndex(a, l.store, l.id)
+		if errors.Is(err, errIndexUnreadable) {
+			err = backoff.Permanent(err)
+		}
+		if err != nil {
+			return nil, err
+		}
+		return a.engine.getSteps(a, l.store, a.Identity, l.id, a.stepsOfCall().choose(listed, pick))
+	}, backoff.WithBackOff(retryPace()), backoff.WithMaxElapsedTime(2*l.policy.Lease))
+}
+
+func (s *steps) choose(listed []string, pick stepPicker) (picked []string) {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	for _, path := range listed {
 		if step, ok := pick(s, listed, path); ok {
 			picked = append(picked, step)
 		}
 	}
-	s.mu.Unlock()
-	return a.engine.getSteps(a, l.store, a.Identity, l.id, picked)
+	return picked
 }
 
 // lookForOpenTransaction looks again at a step that seems absent, and fails if a transaction

@@ -297,11 +297,17 @@ func (s *saver) countPending(l *lease, size, sign int64) {
 	s.pending.Add(sign)
 }
 
+// retryPace is how often a store that has failed is tried again.
+func retryPace() *backoff.ExponentialBackOff {
+	pace := backoff.NewExponentialBackOff()
+	pace.InitialInterval, pace.MaxInterval = 10*time.Millisecond, 500*time.Millisecond
+	return pace
+}
+
 // retry tries a pending save until it succeeds or no longer matters. The claim is renewed
 // until an answer is saved, so a store that fails for a while loses nothing.
 func (s *saver) retry(w *save) {
-	l, pace := w.lease, backoff.NewExponentialBackOff()
-	pace.InitialInterval, pace.MaxInterval = 10*time.Millisecond, 500*time.Millisecond
+	l, pace := w.lease, retryPace()
 	if w.isLarge() { // each try is costly to the store
 		pace.InitialInterval, pace.MaxInterval = 500*time.Millisecond, 4*time.Second
 	}

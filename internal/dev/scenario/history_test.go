@@ -271,6 +271,33 @@ func TestASuccessThatOmitsAnEarlierRunsStep(t *testing.T) {
 	})
 }
 
+func TestARerunsAnswerSurvivesAStoreThatFailsWhileItIsChecked(t *testing.T) {
+	for name, c := range map[string]struct {
+		steps []string
+		last  rig.Action
+		code  codes.Code
+	}{
+		"an error with no steps": {nil, declining, codes.FailedPrecondition},
+		"a success with steps":   {[]string{"charge"}, rig.FailWith(nil), codes.OK},
+	} {
+		rig.SimulateCase(t, name, func(t *testing.T, r *rig.Service) {
+			var e rig.Effects
+			a := r.Replica(rig.ReconcileTo(idempotency.NothingHappened()))
+			r.Script(then(e.Steps(c.steps...), breaking), then(e.Steps(c.steps...), func(ctx context.Context, resp *testpb.Response) error {
+				a.Store.Cut()
+				time.AfterFunc(rig.DefaultLease/2, a.Store.Restore)
+				return c.last(ctx, resp)
+			}))
+			a.Charge("k")
+			time.Sleep(2 * rig.DefaultLease)
+			a.Charge("k").WantCode(c.code).WantReplayed(false)
+			a.Charge("k").WantCode(c.code).WantReplayed(true)
+			r.WantRuns(2)
+			e.Want(t, c.steps...)
+		})
+	}
+}
+
 func TestCompleteInsideAStepDoesNotAnswerForWhatIsAroundIt(t *testing.T) {
 	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
 		a := r.Replica()
