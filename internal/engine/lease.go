@@ -103,7 +103,7 @@ func (c *call) newLease() *lease {
 		// Even a try that does nothing counts, and starts the wait for the next.
 		before := seen.claim
 		before.resumes++
-		before.reported = "" // Whatever was reported has been settled.
+		before.blocked, before.reported = "", "" // Whatever was reported has been settled.
 		l.claim.resumes, l.claim.reported = before.resumes, ""
 		l.replaced.Data, l.replaced.Lease = before.encode(c.id), 0
 	}

@@ -222,7 +222,9 @@ func (r *resumer) isDue(s *snapshot) bool {
 	// others. So calls that come and go do not wake one that always fails.
 	last := r.recoveries[s.claim.Method]
 	recovered := time.Since(last.at) < unknownFor && s.claim.resumes <= 2*last.resumes+2
-	return unknownFor >= resumeDelay(lease, s.claim.resumes, jitter) || recovered && unknownFor >= lease
+	// A call that needs an operator is reported, and goes on once it is settled, however often it has failed.
+	prompt := recovered || s.claim.blocked != ""
+	return unknownFor >= resumeDelay(lease, s.claim.resumes, jitter) || prompt && unknownFor >= lease
 }
 
 func (r *resumer) resumeAll(ctx context.Context, due []store.ID) {

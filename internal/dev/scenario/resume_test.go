@@ -330,3 +330,31 @@ func TestResumedUndoHasItsStepsValuesAndADeadline(t *testing.T) {
 		a.Charge("k").WantCode(codes.FailedPrecondition).WantReplayed(true)
 	})
 }
+
+func TestResumingDoesNotBackOffWhileItWaitsForAnOperator(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		a, reached := r.Replica(resuming(r)...), make(chan struct{})
+		r.Script(slices.Repeat([]rig.Action{breaking}, 12)...)
+		r.Script(func(ctx context.Context, _ *testpb.Response) error {
+			defer close(reached)
+			_, err := e.Step(ctx, "charge", rig.ErrStoreCut)
+			return err
+		})
+		r.Script(slices.Repeat([]rig.Action{then(e.Steps("charge"), rig.FailWith(idempotency.NotExecuted(rig.ErrStoreCut)))}, 1000)...)
+		a.Charge("k")
+		<-reached
+		time.Sleep(2 * rig.DefaultLease)
+		call := a.Inspect("k", idempotency.StateUnknown)
+		rig.WantEqual(t, "given up", call.GaveUp, true)
+
+		a.WantSettle(call.Steps[0], idempotency.Succeeded("settled"), nil)
+		time.Sleep(3 * rig.DefaultLease / 4) // Any later, and the next try may have come too.
+		r.WantRuns(14)
+		time.Sleep(time.Hour)
+		if resumes := a.Inspect("k", idempotency.StateUnknown).Resumes; resumes > 50 {
+			t.Errorf("%d resumes, so it no longer backs off after later failures", resumes)
+		}
+		e.Want(t, "charge")
+	})
+}
