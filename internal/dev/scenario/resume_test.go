@@ -344,7 +344,7 @@ func TestResumingDoesNotBackOffWhileItWaitsForAnOperator(t *testing.T) {
 		r.Script(slices.Repeat([]rig.Action{then(e.Steps("charge"), rig.FailWith(idempotency.NotExecuted(rig.ErrStoreCut)))}, 1000)...)
 		a.Charge("k")
 		<-reached
-		time.Sleep(2 * rig.DefaultLease)
+		time.Sleep(2*rig.DefaultLease + time.Millisecond) // so that no look coincides with a try
 		call := a.Inspect("k", idempotency.StateUnknown)
 		rig.WantEqual(t, "given up", call.GaveUp, true)
 
