@@ -270,8 +270,11 @@ func TestKeyServiceThroughARedisLoss(t *testing.T) {
 	k.want("lost", "RESULT_LOST", "")
 
 	r.Do("FLUSHALL")
-	k.aged(time.Since(start)).want("done", "SUCCEEDED", "SUCCEEDED")
-	k.aged(time.Since(start)).want("lost", "UNKNOWN", "UNKNOWN")
+	// Any of these may wait a second for the put-back, so each takes the age anew.
+	k.aged(time.Since(start)).want("done", "SUCCEEDED", "")
+	k.aged(time.Since(start)).want("done", "", "SUCCEEDED")
+	k.aged(time.Since(start)).want("lost", "UNKNOWN", "")
+	k.aged(time.Since(start)).want("lost", "", "UNKNOWN")
 	k.Charge("cancelled").WantRefusal(idempotency.ReasonKeyCancelled)
 	r.WantRuns(1)
 }
