@@ -159,12 +159,15 @@ func TestLongOutageUnderLoad(t *testing.T) {
 	})
 }
 
-// peakLiveHeap is the most that a collection found alive while fn ran. That
-// includes garbage made during the collection, so it errs on the high side.
+// peakLiveHeap is the most that a collection found alive while fn ran. A collection counts all
+// that is allocated during it as alive, so that is taken off: a slow one gives too little, never too much.
 func peakLiveHeap(fn func()) (peak int64) {
 	start, done := liveHeap(), rig.InBackground(func() bool { fn(); return true })
 	for len(done) == 0 {
-		peak = max(peak, liveHeap()-start)
+		before := readMetric("/gc/heap/allocs:bytes")
+		runtime.GC()
+		live := readMetric("/gc/heap/live:bytes")
+		peak = max(peak, live-start-(readMetric("/gc/heap/allocs:bytes")-before))
 	}
 	return peak
 }
@@ -191,7 +194,7 @@ func TestLargeAndDeepRequests(t *testing.T) {
 	payload := sized(size, size/8)
 	deep := nest(98, payload)
 	peak := peakLiveHeap(func() { a.Call(rig.ChargeMethod, deep, "deep") })
-	if t.Logf("a deep request held %d MiB at once", peak/mebibyte); peak > sized[int64](50, 80)*int64(payload) {
+	if t.Logf("a deep request held %d MiB at once", peak/mebibyte); peak > 30*int64(payload) {
 		t.Error("that is close to a copy for each level")
 	}
 	a.Inspect("deep", idempotency.StateDone)
