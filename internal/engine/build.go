@@ -62,6 +62,12 @@ func (f *foreignSteps) has(path string) bool {
 	return f.listed[path]
 }
 
+func (f *foreignSteps) isEmpty() bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return len(f.listed) == 0
+}
+
 // unreached returns those that have begun directly inside outer, and that the run of a has not reached.
 func (f *foreignSteps) unreached(a *Attempt, outer string) ([]string, error) {
 	f.mu.Lock()
@@ -134,8 +140,9 @@ func (a *Attempt) awaitFormerNames(ctx context.Context, path string) {
 // DroppedSteps returns the steps that another build took inside a, which is about to succeed
 // without them. A deploy may have moved them, so that they are about to run again.
 func (a *Attempt) DroppedSteps() ([]string, error) {
-	if s := a.steps.Load(); s != nil && !a.hasCommitted() {
-		return s.index.foreign.unreached(a, a.Step)
+	s := a.steps.Load()
+	if s == nil || s.index.foreign.isEmpty() || a.hasCommitted() {
+		return nil, nil
 	}
-	return nil, nil
+	return readAfterRun(a, func() ([]string, error) { return s.index.foreign.unreached(a, a.Step) })
 }

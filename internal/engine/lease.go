@@ -40,6 +40,8 @@ type lease struct {
 	claim     claim
 	replaced  store.Record // what was there before
 	series    series
+	// stoppedBefore is the stoppedBuilds of the claim that was there before.
+	stoppedBefore []string
 	// vouchedSince is how far back the store vouched when it granted the claim.
 	vouchedSince time.Time
 	intactSince  time.Time // the same, or earlier if all that was lost has been put back
@@ -92,7 +94,7 @@ func (c *call) newLease() *lease {
 	if seen.state != free {
 		// The steps have the first attempt's fingerprint, which another build may compute differently.
 		l.claim.sum, l.claim.carried, l.takeover = cmp.Or(seen.sum, c.Sum), seen.claim.carried, true
-		l.claim.shortestTTL = seen.claim.stepsTTL()
+		l.claim.shortestTTL, l.stoppedBefore = seen.claim.stepsTTL(), seen.claim.stoppedBuilds
 		l.claim.historyFrom = cmp.Or(seen.claim.historyFrom, seen.claim.began())
 	}
 	if l.claim.request == nil && c.Kept != nil {

@@ -107,21 +107,31 @@ func (a *Attempt) NoteOmissions(paths []string, foreign bool) {
 		call.claim.omissions = append(call.claim.omissions, a.engine.omission(path)...)
 	}
 	if foreign {
-		before, _ := decodeClaim(call.id, call.replaced.Data) // There are no builds if the key was free.
-		call.claim.stoppedBuilds = slices.Compact(slices.Sorted(slices.Values(append(before.stoppedBuilds, a.engine.Build))))
+		call.noteStoppedBuild(a.engine.Build)
 	}
+}
+
+// noteStoppedBuild records that the call has stopped for something that another build may have.
+// It needs l.mu.
+func (l *lease) noteStoppedBuild(build string) {
+	l.claim.stoppedBuilds = slices.Compact(slices.Sorted(slices.Values(append([]string{build}, l.stoppedBefore...))))
 }
 
 // maxMisses is how many runs may fail without reaching an earlier run's step or undo. A handler
 // that fails early can heal by itself, but one whose code has changed cannot.
 const maxMisses = 4
 
-// NoteMiss records such a run, and reports whether the call now needs an operator.
+// NoteMiss records such a run, and reports whether the call now needs an operator or another build.
 func (a *Attempt) NoteMiss() (needsOperator bool) {
-	a.lease.mu.Lock()
-	defer a.lease.mu.Unlock()
-	a.lease.claim.misses++
-	return a.lease.claim.misses >= maxMisses
+	l := a.lease
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.claim.misses++
+	if l.claim.misses < maxMisses {
+		return false
+	}
+	l.noteStoppedBuild(a.engine.Build)
+	return true
 }
 
 // UnreachedSteps returns the outermost steps that earlier attempts have begun and this one has
@@ -162,8 +172,7 @@ func (a *Attempt) earlierSteps(pick stepPicker) ([]Entry, error) {
 	if a.HadSteps() && l.series.known() && time.Since(l.series.since) >= l.claim.stepsTTL() {
 		return nil, fmt.Errorf("%w: %w", ErrNotSure, ErrStepsExpired)
 	}
-	// The handler has run, so to give up at the store's first failure would lose its answer.
-	return backoff.Retry(a, func() ([]Entry, error) {
+	return readAfterRun(a, func() ([]Entry, error) {
 		listed, err := a.engine.readIndex(a, l.store, l.id)
 		if errors.Is(err, errIndexUnreadable) {
 			err = backoff.Permanent(err)
@@ -172,7 +181,13 @@ func (a *Attempt) earlierSteps(pick stepPicker) ([]Entry, error) {
 			return nil, err
 		}
 		return a.engine.getSteps(a, l.store, a.Identity, l.id, a.stepsOfCall().choose(listed, pick))
-	}, backoff.WithBackOff(retryPace()), backoff.WithMaxElapsedTime(2*l.policy.Lease))
+	})
+}
+
+// readAfterRun tries a read for two leases. The work of a has run, so to give up at the store's
+// first failure would lose its answer.
+func readAfterRun[T any](a *Attempt, read func() (T, error)) (T, error) {
+	return backoff.Retry(a, read, backoff.WithBackOff(retryPace()), backoff.WithMaxElapsedTime(2*a.lease.policy.Lease))
 }
 
 func (s *steps) choose(listed []string, pick stepPicker) (picked []string) {

@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
 	"pgregory.net/rapid"
 
 	"github.com/idempotency/idempotency"
@@ -202,6 +204,57 @@ func TestAfterADeployAStepWaitsForAnotherGoroutineToCatchUp(t *testing.T) {
 		time.Sleep(time.Hour)
 		deployed.Charge("k").WantReplay(3)
 		e.Want(t, "reserve", "charge", "ship")
+	})
+}
+
+func TestAnAnswerSurvivesAStoreThatFailsWhileAnotherBuildsStepsAreLookedUp(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		old, deployed := r.Replica(idempotency.WithRerun()), r.Deploy(idempotency.WithRerun())
+		for _, key := range []string{"a", "b"} { // so that the index of k lists a step that never begins
+			r.Script(new(rig.Effects).Steps("charge", "ship"))
+			old.Charge(key)
+		}
+		r.Script(then(e.Steps("charge"), breaking), e.Steps("charge"))
+		old.Charge("k")
+
+		var emptyReads atomic.Int32 // The first finds the end of the index, and the others look for that step.
+		deployed.Store.Inject(func(ctx context.Context, next store.Record, send rig.Send) (store.Record, error) {
+			found, err := send(ctx)
+			if next.State == store.Absent && found.State == store.Absent && emptyReads.Add(1) > 1 {
+				return rig.DropRequest(ctx, next, send)
+			}
+			return found, err
+		})
+		time.AfterFunc(rig.DefaultLease/2, deployed.Store.Restore)
+		deployed.Charge("k").WantFresh(4)
+		rig.WantEqual(t, "a read has failed", emptyReads.Load() > 1, true)
+		e.Want(t, "charge")
+	})
+}
+
+func TestARollbackUndoesACallThatServersHaveGivenUpOn(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		old := r.Replica(resuming(r)...)
+		r.Script(charging(&e, refunds, breaking))
+		r.Script(slices.Repeat([]rig.Action{then(e.Steps("charge"), declining)}, 5)...) // with no undo
+		r.Script(charging(&e, refunds, declining))
+		old.Charge("k")
+		rig.Must(0, old.Guard.Close(t.Context()))
+		deployed := r.Deploy(resuming(r)...)
+		time.Sleep(time.Hour)
+		r.WantRuns(5)
+
+		r.Deploy(resuming(r)...) // Another build that lacks the undo gets one try.
+		time.Sleep(time.Hour)
+		rig.WantEqual(t, "given up", deployed.Inspect("k", idempotency.StateUnknown).GaveUp, true)
+		r.WantRuns(6)
+
+		r.Replica(resuming(r)...)
+		time.Sleep(time.Minute)
+		deployed.Charge("k").WantCode(codes.FailedPrecondition).WantReplayed(true)
+		e.Want(t, "charge", "refund")
 	})
 }
 
