@@ -52,7 +52,8 @@ type handle = core.Handle[Option]
 // Unauthenticated unless the error is a gRPC status. See [SharedScope],
 // [CertificateScope] and [HeaderScope].
 //
-// The first New in a process checksums the program's file, so that [Step] can notice a deploy.
+// The first New in a process checksums the program's file, so that [Step] can notice a deploy. That
+// takes about 10 ms for 50 MB.
 //
 // The error names any option that has a bad value or does not fit its method,
 // in Go or in the .proto file of a service that is linked into the program.
