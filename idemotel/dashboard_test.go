@@ -92,11 +92,12 @@ func startPrometheus(t *testing.T, binary, target string) string {
 	check(t, err)
 	t.Cleanup(process.Kill)
 
-	ready := regexp.MustCompile(`(?s)address=(127\.0\.0\.1:[1-9]\d*).*ready to receive`)
+	// Prometheus logs its port and its readiness in either order.
+	address := regexp.MustCompile(`address=(127\.0\.0\.1:[1-9]\d*)\s`)
 	for start := time.Now(); ; time.Sleep(50 * time.Millisecond) {
 		text, err := os.ReadFile(log.Name())
 		check(t, err)
-		if match := ready.FindSubmatch(text); match != nil {
+		if match := address.FindSubmatch(text); match != nil && strings.Contains(string(text), "ready to receive") {
 			return "http://" + string(match[1])
 		} else if time.Since(start) > time.Minute {
 			t.Fatalf("Prometheus did not start:\n%s", text)
