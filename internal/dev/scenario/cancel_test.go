@@ -263,6 +263,8 @@ func TestKeyThatRanWhileObservedIsNotCancelled(t *testing.T) {
 func TestKeyServiceThroughARedisLoss(t *testing.T) {
 	r := rig.OnRedis(t)
 	k, start := withKeyService(r.Service, rig.SlowStore), time.Now()
+	// A query that is slow to arrive makes its key seem that much younger. It must still be older than the loss.
+	time.Sleep(2 * time.Second)
 	k.Charge("done").WantFresh(1)
 	k.want("cancelled", "", "CANCELLED")
 	// The store has not written this, so it does not put it back, as if its writer had died.
