@@ -91,7 +91,8 @@ func TestRedisLosesRepliesAndScripts(t *testing.T) {
 
 func TestRedisClaimThatLandsAfterItsRelease(t *testing.T) {
 	r := rig.OnRedis(t)
-	a, b := r.Replica(quickStore), r.Replica(rig.SlowStore)
+	// With quickStore, a brief stall would end the claim before it is sent.
+	a, b := r.Replica(), r.Replica(rig.SlowStore)
 
 	late := r.Proxy.HoldNextRequest(rig.RedisKey("k"))
 	a.Charge("k").WantRefusal(idempotency.ReasonStoreUnavailable)
