@@ -141,11 +141,12 @@ func onEachStore(t *testing.T, test func(*testing.T, *site)) {
 	t.Run("postgres", func(t *testing.T) { test(t, onPostgres(t)) })
 }
 
-// call is a server's handling of one call, whose handler returns resp and err.
+// call is a server's handling of one call, whose handler returns resp and err. The store has its
+// answer by the time that it returns.
 func (s *site) call(id identity, resp *testpb.Response, err error, opts ...idempotency.Option) (*testpb.Response, error) {
 	s.t.Helper()
 	guard, newErr := idempotency.New(s.store, func(context.Context) (string, error) { return id.scope, nil },
-		append(opts, idempotency.WithLogger(slog.New(slog.DiscardHandler)),
+		append(opts, idempotency.WithSaveBeforeReply(), idempotency.WithLogger(slog.New(slog.DiscardHandler)),
 			idempotency.WithKeyFunc(func(context.Context, proto.Message) (string, error) { return id.key, nil }))...)
 	check(s.t, newErr)
 	got, err := guard.UnaryServerInterceptor()(s.t.Context(), &testpb.Request{}, &grpc.UnaryServerInfo{FullMethod: id.method},
