@@ -139,11 +139,21 @@ func resolveOperation(t *testing.T, s *site) {
 	}
 }
 
+// backdated stores an unknown key as if it had been so for an hour, which lets it be released at
+// once. A short lease would not do: under WithRerun, its lapse cancels the handler.
+type backdated struct{ store.Store }
+
+func (s backdated) Put(ctx context.Context, id store.ID, old store.Version, next store.Record) (store.Record, error) {
+	if next.State == store.Held && next.Lease == 0 {
+		next.Lease = -time.Hour
+	}
+	return s.Store.Put(ctx, id, old, next)
+}
+
 func TestFiltersKeepStepsAndCallsApart(t *testing.T) {
 	onEachStore(t, func(t *testing.T, s *site) {
-		const lease = 100 * time.Millisecond
-		charge, notify := stuck[int](s, "a", "charge", idempotency.WithLease(lease)), stuck[int](s, "b", "notify", idempotency.WithLease(lease))
-		time.Sleep(lease + lease/10)
+		s.store = backdated{s.store}
+		charge, notify := stuck[int](s, "a", "charge"), stuck[int](s, "b", "notify")
 		abort := []string{"resolve", "--method", ship, "--code", "Aborted", "--message", "not charged", "-y"}
 
 		contains(t, s.run(exitState, "release", "--method", ship, "-y").stderr, "left out 2 keys of steps", "its step charge is unknown", "settled 0 of 2")

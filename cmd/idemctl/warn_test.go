@@ -27,7 +27,7 @@ func chargeThen(s *site, name string, charges *int, err error, opts ...idempoten
 	_, err = do(s, name, "k", func(ctx context.Context) (int, error) {
 		_, stepErr := idempotency.Step(ctx, "charge", func(context.Context) (int, error) { *charges++; return 5, nil })
 		return 0, errors.Join(stepErr, err)
-	}, append(opts, idempotency.WithLease(shortLease))...)
+	}, append([]idempotency.Option{idempotency.WithLease(shortLease)}, opts...)...)
 	return err
 }
 
@@ -82,7 +82,8 @@ func refuseWrongShape(t *testing.T, s *site) {
 func correctResult(t *testing.T, s *site) {
 	const name = "/orders/changed"
 	charges := 0
-	_ = chargeThen(s, name, &charges, errors.New("broke"), idempotency.WithRerun()) // the step's result is a number
+	// The step's result is a number. Under WithRerun, a lease that lapsed would cancel the handler.
+	_ = chargeThen(s, name, &charges, errors.New("broke"), idempotency.WithRerun(), idempotency.WithLease(time.Minute))
 	afterDeploy := func() (receipt, error) {
 		return do(s, name, "k", func(ctx context.Context) (receipt, error) {
 			return idempotency.Step(ctx, "charge", func(context.Context) (receipt, error) { charges++; return receipt{}, nil })
