@@ -3,6 +3,7 @@ package redisstore_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -33,11 +34,11 @@ func (h hook) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessP
 }
 
 func TestHooksSeeCommandsButNotRecords(t *testing.T) {
-	var trace strings.Builder
+	var trace logBuffer // which heartbeats write to at any time
 	rdb := connect(t, servertest.Redis(t).Addr)
 	rdb.AddHook(hook(func(_ context.Context, cmds []redis.Cmder, next func() error) error {
 		for _, cmd := range cmds {
-			trace.WriteString(cmd.String())
+			fmt.Fprint(&trace, cmd)
 		}
 		return next()
 	}))
