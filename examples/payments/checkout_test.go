@@ -120,14 +120,22 @@ func (s *shop) wantRequests(t *testing.T, crash moment, undos int32) {
 	}
 }
 
+// doomedTurn lets one doomed server at a time start and reach its crash. If they all shared
+// the CPU, a short lease could lapse first, which cancels the handler.
+var doomedTurn sync.Mutex
+
 // abandon makes a checkout whose server crashes, and whose client does not return. It returns
 // the key once another server has ended the call, or has given it up.
 func abandon(t *testing.T, cfg config, req *pb.CheckoutRequest, when moment) (*shop, *storage, idempotency.Entry) {
+	doomedTurn.Lock()
+	endTurn := sync.OnceFunc(doomedTurn.Unlock)
+	defer endTurn()
 	s, db := &shop{}, openTapped(t, cfg, nil)
 	first, err := startDoomed(db, s, when, func() {})
 	check(t, err)
 	defer first.close()
 	check(t, first.checkout(as(t, "shop"), req))
+	endTurn()
 
 	guard := serve(t, cfg, db, s).guard
 	for deadline := time.Now().Add(time.Minute); ; time.Sleep(100 * time.Millisecond) {
@@ -176,7 +184,7 @@ func TestEveryOrderEndsAfterACrash(t *testing.T) {
 		}
 	}
 
-	// The cases only wait, so they run together, whatever -parallel says.
+	// The cases mostly wait, so they run together, whatever -parallel says.
 	var cases sync.WaitGroup
 	start := func(name string, test func(*testing.T, config, moment), moments ...moment) {
 		for _, when := range moments {
