@@ -41,16 +41,19 @@ func isMessageType(t reflect.Type) bool {
 }
 
 // checkResultType fails unless a T comes back equal from its stored form.
-func checkResultType[T any]() error {
+func checkResultType[T any]() error { return checkStorable[T]("result", jsonvalue.Check) }
+
+// checkStorable gives check a T that is not a protobuf message. role says what the value is for.
+func checkStorable[T any](role string, check func(reflect.Type) error) error {
 	t := reflect.TypeFor[T]()
 	if t == reflect.TypeFor[*dynamicpb.Message]() {
-		return errors.New("a dynamic message cannot be read back without its descriptor; return its bytes")
+		return errors.New("a dynamic message cannot be read back without its descriptor; use its bytes")
 	}
 	if isMessageType(t) {
 		return nil
 	}
-	if err := jsonvalue.Check(t); err != nil {
-		return fmt.Errorf("a result of type %v cannot be stored: %w", t, err)
+	if err := check(t); err != nil {
+		return fmt.Errorf("a %s of type %v cannot be stored: %w", role, t, err)
 	}
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/idempotency/idempotency/internal/core"
 	"github.com/idempotency/idempotency/internal/engine"
 	"github.com/idempotency/idempotency/internal/envelope"
+	"github.com/idempotency/idempotency/internal/jsonvalue"
 	"github.com/idempotency/idempotency/internal/policy"
 )
 
@@ -26,19 +27,25 @@ import (
 // Resuming starts with [New] and ends with [Guard.Close]. It reports [GaveUp], once, at
 // [WithMaxReruns], when the call is older than its TTL, or at a step or a rerun that needs an
 // operator. When that is settled, it goes on by itself. A rerun that has stopped for another
-// build's steps is still tried once by each other build, so a rollback finishes it.
+// build's steps, undos or results is still tried once by each other build, so a rollback finishes
+// it, unless the reruns are used up.
 //
 // WithResume goes inside a [ForMethod] that names one unary method or one [Operation], and
 // needs [WithEncryption]. [Do] then takes no options of its own, since a server that resumes
 // the call would lack them. The method cannot have [WithSingleTransaction], but its steps can.
-// A request of more than 64 KiB gets InvalidArgument, and does not run. A gRPC or Connect call
-// that has no key gets a random one, so that it ends too.
+// Req is a protobuf message, or a type that could be a result of [Do] and has no field that is
+// unexported or tagged `json:"-"`. A request of more than 64 KiB gets InvalidArgument, and does
+// not run. A gRPC or Connect call that has no key gets a random one, so that it ends too.
+//
+// A first run that did nothing frees its key, as it does with no option: no step has taken
+// effect, and its caller gets the error. Servers do not resume such a call.
 func WithResume[Req, Resp any](fn func(ctx context.Context, scope string, req Req) (Resp, error)) Option {
 	encode := policy.NewRequestFunc("WithResume", func(_ context.Context, req Req) ([]byte, error) {
 		body := encodeResult(req)
 		return append(envelope.AppendText(nil, body.Type), body.Bytes...), body.Unstorable
 	}, func(kept []byte) []byte { return kept })
-	err := cmp.Or(checkGiven(fn != nil), checkResultType[Req](), checkResultType[Resp]())
+	// A step's result loses its hidden fields on every run alike. A request would lose them only when resumed.
+	err := cmp.Or(checkGiven(fn != nil), checkStorable[Req]("request", jsonvalue.CheckWhole), checkResultType[Resp]())
 	return Option{policy: policy.Resume(encode, err), resumer: resumeFunc[Req, Resp](fn)}
 }
 

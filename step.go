@@ -21,16 +21,18 @@ type Operation struct {
 	// Scope says whose the key is, such as a queue or a tenant. Name says what is
 	// done; in the form "/orders/ship", [ForMethod] can name it. Key is any text
 	// that is the same on every delivery, such as a message's id. Each has 1 byte
-	// to 16 KiB.
+	// to 16 KiB, and counts byte for byte: spaces and letter case matter, even in a UUID.
 	Scope, Name, Key string
 	// Request, if not nil, is fingerprinted, so that the key is refused with another
 	// request, and is given to a reconciler. It is a protobuf message, or any value that
 	// JSON can carry whole. Do refuses any other, and names the field. It is only compared,
 	// so unlike a result it may hold interfaces, and types that have no unmarshaler.
 	//
-	// Its unexported fields and its Go type do not count, so Charge{Cents: 5} matches
-	// Refund{Cents: 5} under one Name and Key. Tag a new field omitempty or omitzero, or a
-	// redelivery across the deploy gets [ReasonKeyReused].
+	// Fields that are unexported or tagged `json:"-"` do not count. Nor does its Go type, so
+	// Charge{Cents: 5} matches Refund{Cents: 5} under one Name and Key. Tag a new field omitempty
+	// or omitzero, or a redelivery across the deploy gets [ReasonKeyReused].
+	//
+	// Under [WithResume] it is stored too, and must be of a type that loses nothing.
 	Request any
 	// FirstSent, if not zero, is when the operation could first have been run, such as when
 	// its message was published. If the store has no record, and may have lost or expired one

@@ -37,6 +37,9 @@ import (
 // Check returns an error, which names the field, unless values of type t come back equal.
 func Check(t reflect.Type) error { return describe(t).check() }
 
+// CheckWhole is [Check], but also refuses a type with a field that is unexported or tagged `json:"-"`.
+func CheckWhole(t reflect.Type) error { return describe(t).firstProblem(true, map[*node]bool{}) }
+
 // Marshal returns v as JSON. Equal values give equal bytes. It fails if [Check]
 // refuses v's type, and for the few values that have no form: a cycle, a map key
 // that would not come back equal, and one that its own methods cannot write or read.

@@ -300,3 +300,50 @@ func BenchmarkRoundTrip(b *testing.B) {
 	run("jsonvalue", jsonvalue.Marshal, jsonvalue.Unmarshal)
 	run("plain", json.Marshal, json.Unmarshal)
 }
+
+func TestCheckWholeRefusesAFieldThatWouldComeBackZero(t *testing.T) {
+	type account struct {
+		Bank string
+		iban string
+	}
+	type tagged struct {
+		Cents int
+		IBAN  string `json:"-"`
+	}
+	type dated struct {
+		time.Time
+		note string
+	}
+	type locked struct {
+		sync.Mutex
+		Cents int
+		mu    sync.RWMutex
+		_     int
+	}
+	for _, c := range []struct {
+		value any
+		field string // or "" if the type loses nothing
+	}{
+		{account{iban: "x"}, "iban"},
+		{&tagged{}, "IBAN"},
+		{struct{ To map[string][]*account }{}, "To.iban"},
+		{struct{ account }{}, "account.iban"},
+		{dated{note: "x"}, "note"},
+		{&locked{mu: sync.RWMutex{}}, ""},
+		{struct{ time.Time }{}, ""},
+		{struct {
+			At      time.Time
+			Amount  *big.Int
+			Request *testpb.Request
+		}{}, ""},
+	} {
+		typ := reflect.TypeOf(c.value)
+		if err := jsonvalue.Check(typ); err != nil {
+			t.Errorf("%v is refused as a result: %v", typ, err)
+		}
+		err := jsonvalue.CheckWhole(typ)
+		if (err == nil) != (c.field == "") || err != nil && !strings.HasPrefix(err.Error(), "field "+c.field+":") {
+			t.Errorf("%v: got %v, want the field %q", typ, err, c.field)
+		}
+	}
+}

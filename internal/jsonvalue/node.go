@@ -30,6 +30,8 @@ type node struct {
 	// unwritable says why JSON would leave out a part of the value. unreadable says
 	// why it would not come back equal, which does not matter for a request.
 	unwritable, unreadable error
+	// dropped names a field of its own that comes back zero, which only [CheckWhole] refuses.
+	dropped error
 
 	check func() error
 	shape func() string
@@ -89,7 +91,7 @@ func (b builder) node(t reflect.Type) *node {
 	}
 	ptr := reflect.PointerTo(t)
 	n := &node{typ: t, marshaler: isMarshaler(ptr), unmarshaler: implements[json.Unmarshaler](ptr) || implements[encoding.TextUnmarshaler](ptr)}
-	n.check = sync.OnceValue(func() error { return n.firstProblem(map[*node]bool{}) })
+	n.check = sync.OnceValue(func() error { return n.firstProblem(false, map[*node]bool{}) })
 	n.shape = sync.OnceValue(n.boundedShape)
 	b[t] = n
 
@@ -170,8 +172,9 @@ func (b builder) marshalerProblems(n *node) (unwritable, unreadable error) {
 	}
 }
 
-// firstProblem returns the first reason why a part of n would not come back equal.
-func (n *node) firstProblem(seen map[*node]bool) error {
+// firstProblem returns the first reason why a part of n would not come back equal. whole says
+// that a dropped field counts.
+func (n *node) firstProblem(whole bool, seen map[*node]bool) error {
 	if seen[n] {
 		return nil
 	}
@@ -181,13 +184,15 @@ func (n *node) firstProblem(seen map[*node]bool) error {
 		return n.unwritable
 	case n.unreadable != nil:
 		return n.unreadable
+	case whole && n.dropped != nil:
+		return n.dropped
 	case n.marshaler, n.message:
 		return nil
 	case n.elem != nil && n.kind != kindScalar:
-		return n.elem.firstProblem(seen)
+		return n.elem.firstProblem(whole, seen)
 	}
 	for _, m := range n.members {
-		if err := m.node.firstProblem(seen); err != nil {
+		if err := m.node.firstProblem(whole, seen); err != nil {
 			return inField("."+m.goName, err)
 		}
 	}

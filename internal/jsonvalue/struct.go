@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"reflect"
 	"regexp"
@@ -68,6 +69,9 @@ func (b builder) addMembers(n *node, parent member, chain []reflect.Type) (direc
 		}
 		if isSkipped(f, tag) {
 			n.skipsFields = true
+			if n.dropped == nil && isData(f) && !slices.ContainsFunc(chain, writesOwnFields) {
+				n.dropped = inField("."+strings.TrimPrefix(parent.goName+"."+f.Name, "."), errDropped)
+			}
 			continue
 		}
 		options := strings.Split(tag, ",")
@@ -127,6 +131,19 @@ func (b builder) addEmbedded(n *node, m member, f reflect.StructField, chain []r
 // isSkipped reports whether encoding/json leaves the field out.
 func isSkipped(f reflect.StructField, tag string) bool {
 	return tag == "-" || !f.IsExported() && (!f.Anonymous || pointee(f.Type).Kind() != reflect.Struct)
+}
+
+var errDropped = errors.New("JSON leaves it out, so it would come back zero; export it, with no `json:\"-\"` tag")
+
+// isData is false for padding, markers and locks.
+func isData(f reflect.StructField) bool {
+	return f.Name != "_" && f.Type.Size() > 0 && f.Type.PkgPath() != "sync"
+}
+
+// writesOwnFields reports whether the struct t decides for itself which of its fields are data.
+func writesOwnFields(t reflect.Type) bool {
+	_, promoted := promotedMarshaler(t)
+	return isMessage(t) || t.PkgPath() == "sync" || isMarshaler(reflect.PointerTo(t)) && !promoted
 }
 
 func pointee(t reflect.Type) reflect.Type {

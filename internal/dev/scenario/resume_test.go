@@ -194,6 +194,10 @@ func TestWithResumeAndWithUndoAreRefusedWhereTheyCannotWork(t *testing.T) {
 		return idempotency.ForMethod(rig.ChargeMethod, opts...)
 	}
 	undo := idempotency.WithUndo(func(context.Context, string) error { return nil })
+	type payout struct {
+		Cents int
+		IBAN  string `json:"-"`
+	}
 	for want, opts := range map[string]rig.Options{
 		"only under WithEncryption": {charge(resume)},
 		"goes inside a ForMethod":   {encrypted, resume},
@@ -203,6 +207,9 @@ func TestWithResumeAndWithUndoAreRefusedWhereTheyCannotWork(t *testing.T) {
 		"not the method's request":  {encrypted, charge(idempotency.WithResume(func(context.Context, string, int) (*testpb.Response, error) { return nil, nil }))},
 		"must return":               {encrypted, charge(idempotency.WithResume(func(context.Context, string, *testpb.Request) (int, error) { return 0, nil }))},
 		"an option of Step":         {charge(undo)},
+		"a request of type scenario_test.payout cannot be stored: field IBAN": {
+			encrypted, idempotency.ForMethod("/payouts/send", idempotency.WithResume(func(context.Context, string, payout) (int, error) { return 0, nil })),
+		},
 	} {
 		_, err := idempotency.New(memstore.New(), idempotency.SharedScope, opts...)
 		rig.WantText(t, err, want)
