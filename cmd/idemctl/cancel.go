@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -67,6 +68,12 @@ func (a *app) cancel(ctx context.Context, args []string, c *cancellation) error 
 	id, err := parseIdentity(args)
 	if err != nil {
 		return err
+	}
+	// Either would name a key that has not run. The guard itself tries a key without its spaces.
+	for i, name := range []string{"SCOPE", "METHOD"} {
+		if args[i] != strings.TrimSpace(args[i]) {
+			return exitUsage.errorf("%s has white space around it; remove that, or if it belongs there, give '%s'", name, quote(args[i]))
+		}
 	}
 	firstSent, err := parseTime(c.firstSent, time.Now())
 	if err != nil {

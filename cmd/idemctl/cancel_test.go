@@ -41,6 +41,10 @@ func TestCancel(t *testing.T) {
 		s.run(exitUsage, "cancel", "agora", charge, "k", "-y", "-d", set)
 		s.run(exitUsage, "cancel", "agora", charge, "k", "-y", "--first-sent", "now")
 
+		contains(t, s.run(exitUsage, "cancel", "agora\r", charge, "paid", "-y", "--first-sent", "now", "-d", set).stderr, `SCOPE has white space`, `'"agora\r"'`)
+		contains(t, s.run(exitUsage, "cancel", "agora", charge+" ", "paid", "-y", "--first-sent", "now", "--operation").stderr, "METHOD has white space")
+		s.run(exitOK, "cancel", `"agora "`, charge, "paid", "-y", "--first-sent", "now", "-d", set)
+
 		s.run(exitOK, "cancel", "agora", `"ship"`, "k", "-y", "--first-sent", "now", "--operation")
 		contains(t, s.retry(identity{"agora", "ship", "k"}), "was cancelled")
 	})
