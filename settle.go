@@ -121,6 +121,10 @@ type Entry struct {
 	// StepsExpired says that an unknown call is older than its TTL, and had steps or may have
 	// had. They are not in Steps, and no retry can take a step. Give the call an answer.
 	StepsExpired bool
+	// StepsMissed says that an unknown call has stopped because a run did not reach steps that
+	// another build took. [NothingHappened] lets it go on without them, so a step that a deploy has
+	// renamed would run again. Roll back instead.
+	StepsMissed bool
 
 	seen engine.Entry
 }
@@ -175,7 +179,8 @@ func (g *Guard) describe(seen engine.Entry) Entry {
 		Call: callOf(seen.Claim), State: State(seen.State), ExpiresIn: seen.ExpiresIn,
 		Host: seen.Host, UnknownFor: seen.UnknownFor, Cause: Cause(seen.Cause), ResultType: seen.ResultType, Lost: seen.Lost, seen: seen,
 	}
-	e.Resumable, e.GaveUp, e.Resumes, e.StepsExpired = seen.Resumable, seen.GaveUp, seen.Resumes, seen.StepsExpired
+	e.Resumable, e.GaveUp, e.Resumes = seen.Resumable, seen.GaveUp, seen.Resumes
+	e.StepsExpired, e.StepsMissed = seen.StepsExpired, seen.StepsMissed
 	if undoing, err := core.DecodeAnswer(seen.Undoing); err == nil {
 		e.Undoing = undoing.Status
 	}

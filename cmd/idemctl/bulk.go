@@ -18,7 +18,7 @@ first failure of the store; run it again to settle the rest.
 
 Filters pick calls and leave their steps alone; with --method and --step, they pick
 that step and no call. resolve skips a key that has steps inside it, and release
-one whose steps are not all done.
+one whose steps are not all done, or may have been renamed.
 
 ` + timeHelp
 
@@ -104,6 +104,9 @@ func (a *app) checkSteps(ctx context.Context, s *settlement, settler *settler, e
 		if s.answers || step.State != idempotency.StateDone {
 			obstacles = append(obstacles, fmt.Sprintf("its step %s is %s", word(step.Step), stateWord(step)))
 		}
+	}
+	if !s.answers && e.StepsMissed {
+		obstacles = append(obstacles, missedSteps)
 	}
 	if len(obstacles) > 0 {
 		return exitState.errorf("%s; see idemctl show, and settle it by name", strings.Join(obstacles, ", "))

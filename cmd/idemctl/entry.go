@@ -34,6 +34,7 @@ type entryJSON struct {
 	// Undoing is the error that becomes the answer once the call's steps are undone.
 	Undoing      *answerJSON `json:"undoing,omitempty"`
 	StepsExpired bool        `json:"steps_expired,omitempty"`
+	StepsMissed  bool        `json:"steps_missed,omitempty"`
 	// Failed says that a done key's answer is an error.
 	Failed bool `json:"failed,omitempty"`
 	// Cancelled says that the error is KEY_CANCELLED.
@@ -48,7 +49,7 @@ func newEntryJSON(e idempotency.Entry) entryJSON {
 		Scope: text(e.Scope), Method: formatMethod(e.Method, text), Key: text(e.Key), Step: text(e.Step), ID: e.ID, State: e.State,
 		ExpiresIn: e.ExpiresIn.Seconds(), Attempt: e.Attempt, Host: text(e.Host), UnknownFor: e.UnknownFor.Seconds(),
 		ResultType: oneLine(e.ResultType), Failed: hasFailed(e), Cancelled: e.Cancelled(),
-		Resuming: isResuming(e), GaveUp: e.GaveUp, Resumes: e.Resumes, StepsExpired: e.StepsExpired,
+		Resuming: isResuming(e), GaveUp: e.GaveUp, Resumes: e.Resumes, StepsExpired: e.StepsExpired, StepsMissed: e.StepsMissed,
 	}
 	if e.State == idempotency.StateUnknown {
 		j.Needs = needs(e)

@@ -9,6 +9,8 @@ import (
 	"github.com/idempotency/idempotency/internal/engine"
 )
 
+const missedSteps = "a run did not reach steps that another build took"
+
 // warnings returns what an operator must know before the verdict is applied to e, which has its steps.
 func (s *settlement) warnings(e idempotency.Entry) (list []string) {
 	standing := standingSteps(e)
@@ -20,6 +22,9 @@ func (s *settlement) warnings(e idempotency.Entry) (list []string) {
 		list = append(list, finished+". An error tells the caller that nothing was done, and resolve runs no undo, so undo them first")
 	case !s.answers && len(standing) > 0:
 		list = append(list, finished+". A release does not undo them")
+	}
+	if !s.answers && e.StepsMissed {
+		list = append(list, missedSteps+". If a deploy has renamed or moved one, a release makes its effect happen twice; roll back instead")
 	}
 	switch {
 	case e.Step != "":

@@ -3,11 +3,13 @@ package main
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/idempotency/idempotency"
+	"github.com/idempotency/idempotency/internal/core"
 )
 
 func TestHalfDoneCalls(t *testing.T) {
@@ -16,6 +18,7 @@ func TestHalfDoneCalls(t *testing.T) {
 		t.Run("an error is shown as failed", func(t *testing.T) { showFailed(t, s) })
 		t.Run("a result has a shape", func(t *testing.T) { refuseWrongShape(t, s) })
 		t.Run("an unreadable result is corrected", func(t *testing.T) { correctResult(t, s) })
+		t.Run("a step may have been renamed", func(t *testing.T) { warnOfMissedSteps(t, s) })
 		t.Run("steps expire", func(t *testing.T) { warnOfExpiredSteps(t, s) })
 	})
 }
@@ -105,6 +108,30 @@ func correctResult(t *testing.T, s *site) {
 	if got, err := afterDeploy(); err != nil || got.Cents != 5 || charges != 1 {
 		t.Errorf("the retry got %v, %v after %d charges", got, err, charges)
 	}
+}
+
+func warnOfMissedSteps(t *testing.T, s *site) {
+	const name = "/orders/renamed"
+	deliver := func(build, step string) {
+		guard, err := idempotency.New(backdated{s.store}, idempotency.SharedScope, idempotency.WithLogger(slog.New(slog.DiscardHandler)))
+		check(t, err)
+		inner, _ := core.Open(guard)
+		inner.Engine.Build = build
+		_, _ = idempotency.Do(t.Context(), guard, idempotency.Operation{Scope: "orders", Name: name, Key: "k"}, func(ctx context.Context) (int, error) {
+			_, err := idempotency.Step(ctx, step, func(context.Context) (int, error) { return 5, nil })
+			return 0, errors.Join(err, errors.New("broke"))
+		}, idempotency.WithRerun(), idempotency.WithLease(3*time.Second)) // for which a new step waits
+		check(t, guard.Close(t.Context()))
+	}
+	const warning = "did not reach steps that another build took"
+	deliver("old", "charge")
+	if out := s.run(exitOK, "release", "orders", name, "k", "-n"); strings.Contains(out.stderr, warning) {
+		t.Errorf("before the deploy, got %s", out.stderr)
+	}
+	deliver("new", "pay")
+	contains(t, s.run(exitOK, "show", "orders", name, "k", "--json").stdout, `"steps_missed": true`)
+	contains(t, s.run(exitState, "release", "--method", name, "-y").stderr, warning, "settled 0 of 1")
+	contains(t, s.run(exitOK, "release", "orders", name, "k", "-y").stderr, warning, "happen twice")
 }
 
 func warnOfExpiredSteps(t *testing.T, s *site) {

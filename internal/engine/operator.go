@@ -44,7 +44,9 @@ type Entry struct {
 	Resumable, GaveUp bool
 	// StepsExpired says that an unknown call has, or may have, taken steps that are no longer known.
 	StepsExpired bool
-	Resumes      int
+	// StepsMissed says that a run has stopped because it did not reach steps that another build took.
+	StepsMissed bool
+	Resumes     int
 	// Undoing is the error of a call whose steps are being undone, if that can be read.
 	Undoing []byte
 	// A done key has Answer, or else Lost says why it cannot be read. An unknown
@@ -83,11 +85,17 @@ func (e *Engine) inspect(ctx context.Context, key Identity, id store.ID) (Entry,
 	if err != nil {
 		return Entry{}, err
 	}
-	steps = slices.DeleteFunc(steps, func(step Entry) bool { return step.State == StateAbsent })
+	steps = slices.DeleteFunc(steps, func(step Entry) bool { return step.State == StateAbsent || isNeedlessCorrection(step, entry) })
 	if len(steps) > 0 {
 		entry.Steps = steps
 	}
 	return entry, nil
+}
+
+// isNeedlessCorrection reports whether step asks for a result that no run will read, since its call
+// is over. Unlike any other unknown step, it stands for no effect that is in doubt.
+func isNeedlessCorrection(step, call Entry) bool {
+	return step.Cause == CauseUnreadable && (call.State == StateDone || call.State == StateAbsent)
 }
 
 // readIndex returns the paths that a call's index lists, even after an error.
@@ -143,6 +151,14 @@ func (e *Engine) Unknown(ctx context.Context) iter.Seq2[Entry, error] {
 				return true
 			}
 			listed[entry.ID] = true
+			if entry.Cause == CauseUnreadable {
+				key := entry.Identity
+				key.Step = ""
+				call, err := e.get(ctx, e.storeFor(ctx, key, time.Now()), key, key.callID())
+				if err == nil && isNeedlessCorrection(entry, call) { // After an error, it is listed.
+					return true
+				}
+			}
 			return yield(entry, nil)
 		})
 		if err != nil {
@@ -187,6 +203,7 @@ func (e *Engine) describe(key Identity, id store.ID, rec store.Record) Entry {
 	case unfinished, lapsed, silent:
 		entry.State, entry.Claim, entry.Host, entry.UnknownFor = StateUnknown, seen.claim.public(id), seen.claim.host, -rec.Lease
 		entry.ResultType, entry.StepsExpired = seen.claim.resultType, seen.claim.stepsMayHaveExpired()
+		entry.StepsMissed = seen.claim.omissions != nil && seen.claim.stoppedBuilds != nil
 		entry.Cause, entry.Answer = seen.claim.cause, seen.failure(e.keys, id)
 	default:
 		entry.State, entry.Answer, entry.Lost = StateDone, seen.answer, seen.err

@@ -150,8 +150,8 @@ type claim struct {
 	// on although the call's history may be lost, or whether it may make these omissions.
 	historyLost bool
 	omissions   []byte
-	// stoppedBuilds is set if it has stopped for steps or undos that another build may have. It has
-	// the attempt's own build, and those of the attempts just before it that did the same.
+	// stoppedBuilds is set if it has stopped for a step, an undo or a result type that another build
+	// may have. It has the attempt's own build, and those of the attempts just before it that did the same.
 	stoppedBuilds []string
 	// resultType is [Request.ResultType].
 	resultType string

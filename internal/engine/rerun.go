@@ -97,6 +97,9 @@ func (a *Attempt) mayOmit() func(path string) bool {
 // NoteOmissions records the unreached steps that the call has stopped for, so that a release allows
 // them. foreign says that another build took them, and so may be able to finish the call.
 func (a *Attempt) NoteOmissions(paths []string, foreign bool) {
+	if foreign {
+		a.noteStoppedBuild()
+	}
 	call := a.stepsOfCall().call.lease
 	call.mu.Lock()
 	defer call.mu.Unlock()
@@ -106,15 +109,14 @@ func (a *Attempt) NoteOmissions(paths []string, foreign bool) {
 	for _, path := range paths {
 		call.claim.omissions = append(call.claim.omissions, a.engine.omission(path)...)
 	}
-	if foreign {
-		call.noteStoppedBuild(a.engine.Build)
-	}
 }
 
 // noteStoppedBuild records that the call has stopped for something that another build may have.
-// It needs l.mu.
-func (l *lease) noteStoppedBuild(build string) {
-	l.claim.stoppedBuilds = slices.Compact(slices.Sorted(slices.Values(append([]string{build}, l.stoppedBefore...))))
+func (a *Attempt) noteStoppedBuild() {
+	call := a.stepsOfCall().call.lease
+	call.mu.Lock()
+	defer call.mu.Unlock()
+	call.claim.stoppedBuilds = slices.Compact(slices.Sorted(slices.Values(append([]string{a.engine.Build}, call.stoppedBefore...))))
 }
 
 // maxMisses is how many runs may fail without reaching an earlier run's step or undo. A handler
@@ -123,15 +125,14 @@ const maxMisses = 4
 
 // NoteMiss records such a run, and reports whether the call now needs an operator or another build.
 func (a *Attempt) NoteMiss() (needsOperator bool) {
-	l := a.lease
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.claim.misses++
-	if l.claim.misses < maxMisses {
-		return false
+	a.lease.mu.Lock()
+	a.lease.claim.misses++
+	needsOperator = a.lease.claim.misses >= maxMisses
+	a.lease.mu.Unlock()
+	if needsOperator {
+		a.noteStoppedBuild()
 	}
-	l.noteStoppedBuild(a.engine.Build)
-	return true
+	return needsOperator
 }
 
 // UnreachedSteps returns the outermost steps that earlier attempts have begun and this one has

@@ -142,6 +142,9 @@ func (a *Attempt) DoStep(ctx context.Context, name StepName, req *Request) (res 
 		s.endWithoutAnswer(a, path)
 	}
 	blocks = res.NeedsOperator && !errors.Is(res.Err, ErrStepsExpired)
+	if blocks && name.Correction > 0 { // The build that stored the result may be able to read it.
+		a.noteStoppedBuild()
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	a.openCommits = append(a.openCommits, res.openCommits...)

@@ -258,6 +258,33 @@ func TestARollbackUndoesACallThatServersHaveGivenUpOn(t *testing.T) {
 	})
 }
 
+func TestARollbackFinishesACallWhoseResultTheNewBuildCannotRead(t *testing.T) {
+	rig.Simulate(t, func(t *testing.T, r *rig.Service) {
+		var e rig.Effects
+		retyped := func(ctx context.Context, _ *testpb.Response) error {
+			_, err := idempotency.Step(ctx, "charge", func(context.Context) (int, error) { e.Add("charge"); return 1, nil })
+			return err
+		}
+		old := r.Replica(resuming(r)...)
+		r.Script(then(e.Steps("charge"), breaking), retyped, e.Steps("charge", "ship"))
+		old.Charge("k")
+		rig.Must(0, old.Guard.Close(t.Context()))
+		deployed := r.Deploy(resuming(r)...)
+		time.Sleep(time.Hour)
+		wantListed(t, deployed, "k  doubt", "k charge%fix1 unreadable")
+		r.WantRuns(2)
+
+		r.Replica(resuming(r)...)
+		time.Sleep(time.Minute)
+		deployed.Charge("k").WantReplay(3)
+		e.Want(t, "charge", "ship")
+		rig.WantEqual(t, "the steps", rig.StepStates(deployed.Inspect("k", idempotency.StateDone)), []string{"charge done", "ship done"})
+		wantListed(t, deployed)
+		time.Sleep(2 * rig.DefaultTTL) // The key that stood in for the step outlasts the answer.
+		wantListed(t, deployed)
+	})
+}
+
 // Two builds take turns at one call, and each run breaks somewhere. The second build may have renamed any step.
 func TestNoEffectRepeatsWhateverADeployRenames(t *testing.T) {
 	rapid.Check(t, func(rt *rapid.T) {
