@@ -27,10 +27,11 @@ import (
 // not to [Do]. Under [WithSingleTransaction], a handler that has not reached [Complete] loses to
 // a cancellation, and rolls back.
 //
-// A key that the store has forgotten looks like one that has never run. If the key's age shows
-// that it may be such a key, it becomes unknown instead, and is listed with [CauseForgotten]. A key
-// that was only observed is unknown too, while its note lasts. A key that this package generated
-// is a version 7 UUID, which has its age in it. For any other, give [WithFirstSent].
+// A key that the store has forgotten looks like one that has never run, so Cancel needs its age.
+// A key that this package generated has its age in it. For any other, give [WithFirstSent], or
+// a key that has no record gets InvalidArgument and stays free. If the age shows that the store
+// may have forgotten the key, it becomes unknown instead, and is listed with [CauseForgotten].
+// A key that was only observed is unknown too, while its note lasts.
 func (g *Guard) Cancel(ctx context.Context, scope, method, key string, opts ...CancelOption) (Entry, error) {
 	q := core.Query{Method: method, Key: key, Cancel: true}
 	for _, opt := range opts {
@@ -63,9 +64,9 @@ func (e Entry) Cancelled() bool {
 // It serves gRPC and Connect methods and HTTP routes, but no [Operation] and nothing that has
 // [WithKeyFunc]. It gives out a unary method's response, and never headers or trailers.
 //
-// GetKey lists nothing for an operator. With an age, it holds a free key for one round trip, to
-// learn what the store may have lost. During a tiered.Move, servers that know only the old store
-// then refuse that key as in progress.
+// GetKey needs an age as Cancel does, and lists nothing for an operator. It holds a free key for
+// one round trip, to learn what the store may have lost. During a tiered.Move, servers that know
+// only the old store then refuse that key as in progress.
 func (g *Guard) KeyService() idempotencyv1.KeyServiceServer { return keyService{guard: g} }
 
 type keyService struct {

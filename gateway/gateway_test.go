@@ -81,7 +81,7 @@ func TestCancelledKey(t *testing.T) {
 	p, st := &payments{}, memstore.New()
 	guard, err := idempotency.New(st, idempotency.SharedScope)
 	check(t, err)
-	_, err = guard.Cancel(t.Context(), "shared", pb.Payments_Charge_FullMethodName, "k")
+	_, err = guard.Cancel(t.Context(), "shared", pb.Payments_Charge_FullMethodName, "k", idempotency.WithFirstSent(time.Now()))
 	check(t, err)
 	front(t, backend(t, p, st), gateway.WithIdempotency()).charge(100, key, "k").want(http.StatusGone, "KEY_CANCELLED").wantHeader(replayed, "")
 	p.wantRuns(t, 0)

@@ -58,7 +58,7 @@ func TestCancellationsAreCounted(t *testing.T) {
 	r := newRig(t, memstore.New())
 	_, err := r.guard.Check(nil, charge)
 	check(t, err)
-	for key, sent := range map[string]time.Time{"k": {}, "old": time.Now().AddDate(-1, 0, 0)} {
+	for key, sent := range map[string]time.Time{"k": time.Now(), "old": time.Now().AddDate(-1, 0, 0)} {
 		_, err := r.guard.Cancel(t.Context(), "secret-scope", charge, key, idempotency.WithFirstSent(sent))
 		check(t, err)
 	}

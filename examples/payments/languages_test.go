@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protodesc"
@@ -141,17 +142,24 @@ func TestPython(t *testing.T) {
 	})
 }
 
+func startForKeyService(t *testing.T) (*server, ledger) {
+	srv, l := startTapped(t, config{}, func(e entry, add func(entry) error) error { return add(e) })
+	time.Sleep(200 * time.Millisecond) // An age is rounded up, and a key older than Redis is unknown.
+	return srv, l
+}
+
 func TestKeyServiceWithGrpcurl(t *testing.T) {
 	t.Parallel()
 	servertest.Binary(t, "grpcurl")
-	srv, l := startTapped(t, config{}, func(e entry, add func(entry) error) error { return add(e) })
+	srv, l := startForKeyService(t)
 	run := func(page, key, age string) string {
 		script := strings.NewReplacer("localhost:50051", srv.addr, "invoice-17", key, "90s", age).Replace(documented(t, page, "sh"))
 		out, _ := runClient(t, "sh", "-c", script)
 		return out
 	}
 	wantText(t, run("cancel.md", "older than the store", "90s"), "KEY_STATE_UNKNOWN")
-	wantText(t, run("cancel.md", "delayed", "0s"), "KEY_STATE_CANCELLED")
+	wantText(t, run("cancel.md", "delayed", "0s"), "InvalidArgument", "give its age")
+	wantText(t, run("cancel.md", "delayed", "0.001s"), "KEY_STATE_CANCELLED")
 	wantText(t, run("clients.md", "delayed", ""), "FailedPrecondition", "was cancelled")
 	run("clients.md", "paid", "")
 	wantText(t, run("cancel.md", "paid", "90s"), "KEY_STATE_SUCCEEDED", onlyEntry(t, l))
@@ -162,7 +170,7 @@ func TestKeyServiceFromPython(t *testing.T) {
 	if python() == "" {
 		servertest.Missing(t, "a python3 with grpcio and protobuf")
 	}
-	srv, l := startTapped(t, config{}, func(e entry, add func(entry) error) error { return add(e) })
+	srv, l := startForKeyService(t)
 	out, err := runClient(t, python(), "testdata/keys.py", srv.addr, writeDescriptors(t))
 	if err != nil {
 		t.Fatalf("%v:\n%s", err, out)

@@ -73,7 +73,8 @@ func (g *Guard) query(ctx context.Context, scope string, q Query, keys policy.Ke
 	if q.FirstSent.IsZero() {
 		q.FirstSent = client.DateOf(q.Key)
 	}
-	if !q.FirstSent.IsZero() {
+	dated := !q.FirstSent.IsZero()
+	if dated {
 		// A date in the future is from a clock that is at least that far out.
 		ask.FirstSent = time.Now().Add(-time.Since(q.FirstSent).Abs()).Add(-transitAllowance)
 	}
@@ -92,9 +93,15 @@ func (g *Guard) query(ctx context.Context, scope string, q Query, keys policy.Ke
 			g.Report(ctx, e)
 			return engine.Entry{}, bad
 		}
-		if a, err := DecodeAnswer(entry.Answer); err != nil || wire.ReasonOf(a.Status) != engine.KeyCancelled {
+		a, err := DecodeAnswer(entry.Answer)
+		cancelled := err == nil && wire.ReasonOf(a.Status) == engine.KeyCancelled
+		if !cancelled && entry.State != engine.StateAbsent {
 			break
 		}
+	}
+	if entry.State == engine.StateAbsent && !dated {
+		return engine.Entry{}, &refusal{status: status.New(codes.InvalidArgument, "idempotency: the key has no record, "+
+			"but may have run and been forgotten; give its age (the field age, or in Go WithFirstSent)")}
 	}
 	return entry, nil
 }

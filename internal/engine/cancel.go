@@ -15,7 +15,7 @@ type Query struct {
 	Identity
 	// Policy gives the TTL, the unknown TTL, the lease and SingleTransaction.
 	Policy Policy
-	// FirstSent is as in [Request].
+	// FirstSent is as in [Request]. With none, a free key is only described, and is not cancelled.
 	FirstSent time.Time
 	// Cancel, if not nil, is the answer to give the key if it has never run.
 	Cancel *Verdict
@@ -35,7 +35,7 @@ func (c *claim) mayBeCancelled(p *Policy) bool {
 }
 
 // Query says what has become of a key, and may cancel it. Unlike [Engine.Inspect], it says
-// "absent" only of a key that has never run. If it fails, the reason is [StoreUnavailable].
+// "absent" of a dated key only if that has never run. If it fails, the reason is [StoreUnavailable].
 //
 // A free key is claimed as it is for a call, so the store chooses between a query and a call as
 // it does between two calls. A claim is also the only way to learn how far back a store vouches.
@@ -57,7 +57,7 @@ func (e *Engine) Query(ctx context.Context, q Query) (Entry, error) {
 	}
 	for {
 		switch seen := &c.seen; {
-		case seen.state == free && q.Cancel == nil && q.FirstSent.IsZero():
+		case seen.state == free && q.FirstSent.IsZero():
 			return c.describeFree()
 		case seen.state == free:
 			c.acquire()
@@ -87,7 +87,7 @@ func (anyRequest) Matches(Sum) bool { return true }
 func (c *call) endQuery(q *Query) (Entry, error) {
 	l, since := c.lease, c.seen.freeSince(q.FirstSent)
 	entry, err := c.describeFree()
-	forgotten := entry.State == StateAbsent && !q.FirstSent.IsZero() && mayBeForgotten(since, l.vouchedSince, q.Policy.TTL)
+	forgotten := entry.State == StateAbsent && mayBeForgotten(since, l.vouchedSince, q.Policy.TTL)
 	if entry.State == StateAbsent && !forgotten && err == nil {
 		since, err = c.observedRun()
 		forgotten = !since.IsZero()

@@ -72,7 +72,7 @@ func (l *till) pay(g *idempotency.Guard, key string, before, after func()) error
 }
 
 func (l *till) cancel(g *idempotency.Guard, key string) idempotency.Entry {
-	e, err := g.Cancel(l.t.Context(), "shared", testpb.Bank_Charge_FullMethodName, key)
+	e, err := g.Cancel(l.t.Context(), "shared", testpb.Bank_Charge_FullMethodName, key, idempotency.WithFirstSent(time.Now()))
 	if err != nil {
 		l.t.Errorf("%s: %v", key, err)
 	}
@@ -140,6 +140,7 @@ func TestKeyIsCancelledOrRuns(t *testing.T) {
 	memory, redis := memstore.New(), redisStore(t, addr)
 	cached := tiered.New(redisstore.NewCache(redisClient(t, addr), redisstore.WithPrefix("cache:")), l.pg)
 	move := tiered.Move(redis, l.pg)
+	time.Sleep(200 * time.Millisecond) // An age is rounded up, and a key older than Redis is unknown.
 	for name, c := range map[string]struct {
 		// old is the store of one server of each kind, if that differs.
 		store, old store.Store

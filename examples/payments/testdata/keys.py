@@ -5,6 +5,7 @@ Usage: keys.py ADDR DESCRIPTOR_SET
 
 import pathlib
 import sys
+import time
 
 import grpc
 from google.protobuf import descriptor_pb2, message_factory
@@ -30,17 +31,20 @@ def charge(key):
     return call(CHARGE, metadata=[("idempotency-key", key)], amount_cents=4200)
 
 
-def ask(name, key, seconds=0, caller="shop"):
-    status = call("/idempotency.v1.KeyService/" + name, caller, method=CHARGE, key=key, age={"seconds": seconds}).status
+def ask(name, key, first_sent, caller="shop"):
+    seconds, nanos = divmod(time.time_ns() - first_sent, 10**9)
+    age = {"seconds": seconds, "nanos": nanos}
+    status = call("/idempotency.v1.KeyService/" + name, caller, method=CHARGE, key=key, age=age).status
     state = status.DESCRIPTOR.fields_by_name["state"].enum_type.values_by_number[status.state].name
     return state + " " + messages["payments.v1.ChargeResponse"].FromString(status.response.value).receipt_id
 
 
+sent = time.time_ns()  # an app saves this with each key
 charge("paid")
-print("paid:", ask("CancelKey", "paid"))
-print("another caller's:", ask("GetKey", "paid", caller="other"))
-print("a year old:", ask("GetKey", "old", seconds=365 * 86400))
-print("delayed:", ask("CancelKey", "delayed"))
+print("paid:", ask("CancelKey", "paid", sent))
+print("another caller's:", ask("GetKey", "paid", sent, caller="other"))
+print("a year old:", ask("GetKey", "old", sent - 365 * 86400 * 10**9))
+print("delayed:", ask("CancelKey", "delayed", sent))
 try:
     charge("delayed")
 except grpc.RpcError as e:

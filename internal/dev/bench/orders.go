@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
@@ -76,12 +77,13 @@ func cancelling(r *rig, l load, s side) caller {
 	conn := r.dial(srv)
 	client := idempotencyv1.NewKeyServiceClient(conn)
 	cancel := func(ctx context.Context, key string) error {
-		resp, err := client.CancelKey(ctx, &idempotencyv1.CancelKeyRequest{Method: chargeMethod, Key: key})
+		resp, err := client.CancelKey(ctx, &idempotencyv1.CancelKeyRequest{Method: chargeMethod, Key: key, Age: durationpb.New(time.Millisecond)})
 		if resp.GetStatus().GetState() == idempotencyv1.KeyState_KEY_STATE_CANCELLED {
 			r.effects.Add(1)
 		}
 		return err
 	}
+	time.Sleep(200 * time.Millisecond) // An age is rounded up, and a key older than Redis is unknown.
 	key := r.newKey()
 	check(cancel(background, key))
 	if l.charge(withKey(background, key), testpb.NewBankClient(conn)) == nil {

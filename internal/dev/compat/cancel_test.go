@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -26,11 +27,12 @@ func meetCancelledKeys(t *testing.T, binary, release, redisAddr string) {
 		idempotency.ForMethod(testpb.Bank_Watch_FullMethodName), idempotency.ForMethod("/http/request"), idempotency.ForMethod("/jobs/charge"))
 	check(t, err)
 	defer func() { check(t, guard.Close(context.WithoutCancel(t.Context()))) }()
+	time.Sleep(200 * time.Millisecond) // An age is rounded up, and a key older than Redis is unknown.
 
 	refuses := func(via *transport, rerun bool, scope, method string) {
 		c := scenario{via: via, name: "cancelled", ending: "response"}.newCall()
 		c.rerun = rerun
-		_, err := guard.Cancel(t.Context(), scope, method, c.key)
+		_, err := guard.Cancel(t.Context(), scope, method, c.key, idempotency.WithFirstSent(time.Now()))
 		check(t, err)
 		for range 2 {
 			old.expect(c, hasReason(idempotency.ReasonKeyCancelled))
@@ -48,7 +50,7 @@ func meetCancelledKeys(t *testing.T, binary, release, redisAddr string) {
 
 	released := scenario{via: unary, name: "released", ending: "release"}.newCall()
 	old.send(released)
-	_, err = guard.Cancel(t.Context(), "shared", testpb.Bank_Charge_FullMethodName, released.key)
+	_, err = guard.Cancel(t.Context(), "shared", testpb.Bank_Charge_FullMethodName, released.key, idempotency.WithFirstSent(time.Now()))
 	check(t, err)
 	old.expect(released.endingWith("response"), hasReason(idempotency.ReasonKeyCancelled))
 }

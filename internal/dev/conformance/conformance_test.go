@@ -489,7 +489,7 @@ func TestReadyMadeScopes(t *testing.T) {
 func TestCancelledKeyIsRefused(t *testing.T) {
 	each(t, func(r *rig) {
 		r.start(nil)
-		if e := must(r.guard.Cancel(r.Context(), "shared", r.method, "k")); !e.Cancelled() {
+		if e := must(r.guard.Cancel(r.Context(), "shared", r.method, "k", idempotency.WithFirstSent(time.Now()))); !e.Cancelled() {
 			r.Errorf("the key is %s", e.State)
 		}
 		r.want(keyed, refused(idempotency.ReasonKeyCancelled))

@@ -40,8 +40,10 @@ func withKeyService(r *rig.Service, opts ...idempotency.Option) keyClient {
 	service.KeyServiceServer = pb.UnimplementedKeyServiceServer{}
 	p := r.Replica(opts...)
 	service.KeyServiceServer = p.Guard.KeyService()
-	return keyClient{Replica: p, ctx: r.T.Context(), client: pb.NewKeyServiceClient(p.Conn), method: rig.ChargeMethod}
+	return keyClient{Replica: p, ctx: r.T.Context(), client: pb.NewKeyServiceClient(p.Conn), method: rig.ChargeMethod, age: time.Nanosecond}
 }
+
+func sentNow() idempotency.CancelOption { return idempotency.WithFirstSent(time.Now()) }
 
 func (k keyClient) aged(age time.Duration) keyClient { k.age = age; return k }
 func (k keyClient) of(method string) keyClient       { k.method = method; return k }
@@ -87,7 +89,7 @@ func TestCancelledKeyNeverRuns(t *testing.T) {
 		rig.SimulateCase(t, name, func(t *testing.T, r *rig.Service) {
 			a, b := r.Pair(opts...)
 			for range 2 {
-				e := rig.Must(a.Guard.Cancel(t.Context(), "shared", rig.ChargeMethod, "k"))
+				e := rig.Must(a.Guard.Cancel(t.Context(), "shared", rig.ChargeMethod, "k", sentNow()))
 				rig.WantEqual(t, "the entry", []any{e.Cancelled(), e.Key, e.ExpiresIn}, []any{true, "k", rig.DefaultUnknownTTL})
 			}
 			a.WantDecisions(idempotency.Cancelled)
@@ -120,7 +122,7 @@ func TestGeneratedKeyOutlivesItsCancellation(t *testing.T) {
 		rig.SimulateCase(t, name, func(t *testing.T, r *rig.Service) {
 			k := withKeyService(r, opts...)
 			key := generatedKey(k.Replica)
-			k.want(key, "ABSENT", "CANCELLED")
+			k.aged(0).want(key, "ABSENT", "CANCELLED")
 			time.Sleep(rig.DefaultUnknownTTL + time.Second)
 			for range 2 {
 				k.Client(idempotency.UnaryClientInterceptor()).ChargeIn(idempotency.ContextWithKey(t.Context(), key)).
@@ -202,7 +204,7 @@ func TestKeyThatWasReleasedWithStepsIsNotCancelled(t *testing.T) {
 
 			k.want("k", "UNKNOWN", "UNKNOWN")
 			keyless.want("k", "UNKNOWN", "UNKNOWN") // which cannot read the list of steps
-			e := rig.Must(k.Guard.Cancel(t.Context(), "shared", rig.ChargeMethod, "k"))
+			e := rig.Must(k.Guard.Cancel(t.Context(), "shared", rig.ChargeMethod, "k", sentNow()))
 			rig.WantEqual(t, "the entry", []any{e.Cause, len(e.Steps)}, []any{idempotency.CauseUnfinished, 1})
 			k.WantSettle(e, rig.FoundRun(1), idempotency.ErrNotUnknown)
 			k.Charge("k").WantFresh(2)
@@ -223,8 +225,8 @@ func TestKeyThatMayBeForgottenIsUnknown(t *testing.T) {
 		k.aged(time.Since(sent)).want("k", "UNKNOWN", "")
 		k.Inspect("k", idempotency.StateAbsent) // To ask changes nothing.
 		k.aged(time.Since(sent)).want("k", "UNKNOWN", "UNKNOWN")
-		k.want("k", "UNKNOWN", "UNKNOWN")
-		k.want(generated, "UNKNOWN", "UNKNOWN")
+		k.aged(0).want("k", "UNKNOWN", "UNKNOWN")
+		k.aged(0).want(generated, "UNKNOWN", "UNKNOWN")
 		e := rig.Must(k.Guard.Cancel(t.Context(), "shared", rig.ChargeMethod, "in Go", idempotency.WithFirstSent(sent)))
 		rig.WantEqual(t, "the cause", e.Cause, idempotency.CauseForgotten)
 
@@ -246,6 +248,33 @@ func TestKeyThatMayBeForgottenIsUnknown(t *testing.T) {
 		k.ChargeIn(aged(rig.WithKeys(t.Context(), "k"), "2000")).WantRefusal(idempotency.ReasonOutcomeUnknown)
 		r.WantRuns(1)
 	})
+}
+
+func TestKeyWithNoAgeIsNeverTakenForOneThatHasNotRun(t *testing.T) {
+	for name, opts := range map[string]rig.Options{"default": nil, "rerun": {idempotency.WithRerun()}, "encrypted": rig.Encrypted} {
+		rig.SimulateCase(t, name, func(t *testing.T, r *rig.Service) {
+			k := withKeyService(r, opts...).aged(0)
+			refused := func(key string) {
+				t.Helper()
+				k.wantError(key, codes.InvalidArgument, "give its age")
+				e, err := k.Guard.Cancel(t.Context(), "shared", rig.ChargeMethod, key)
+				rig.WantEqual(t, "Cancel", []any{e.Cancelled(), status.Code(err)}, []any{false, codes.InvalidArgument})
+				k.Inspect(key, idempotency.StateAbsent)
+			}
+			refused("k")
+			k.Charge("k").WantFresh(1)
+			k.want("k", "SUCCEEDED", "SUCCEEDED")
+			time.Sleep(rig.DefaultTTL + time.Second)
+			refused("k")
+
+			r.Script(rig.FailWith(rig.ErrNotTried))
+			k.Charge("released").WantCode(codes.Unavailable)
+			refused("released")
+			k.aged(time.Second).want("released", "", "CANCELLED")
+			k.want("released", "CANCELLED", "CANCELLED")
+			r.WantRuns(2)
+		})
+	}
 }
 
 func TestKeyThatRanWhileObservedIsNotCancelled(t *testing.T) {
@@ -283,7 +312,7 @@ func TestKeyServiceThroughARedisLoss(t *testing.T) {
 
 func TestCancelThatFails(t *testing.T) {
 	cancel := func(p *rig.Replica) (idempotency.Entry, error) {
-		return p.Guard.Cancel(p.T.Context(), "shared", rig.ChargeMethod, "k")
+		return p.Guard.Cancel(p.T.Context(), "shared", rig.ChargeMethod, "k", sentNow())
 	}
 	rig.SimulateCase(t, "the answer does not arrive", func(t *testing.T, r *rig.Service) {
 		k := withKeyService(r)
@@ -354,7 +383,7 @@ func TestCancelRefusesWhatIsNotGuarded(t *testing.T) {
 		refused := func(method, why string) {
 			t.Helper()
 			k.of(method).wantError("k", codes.FailedPrecondition, why)
-			_, err := k.Guard.Cancel(t.Context(), "shared", method, "k")
+			_, err := k.Guard.Cancel(t.Context(), "shared", method, "k", sentNow())
 			rig.WantText(t, err, why)
 		}
 		for _, off := range []string{testpb.Annotated_Off_FullMethodName, testpb.Bank_Balance_FullMethodName, pb.KeyService_CancelKey_FullMethodName, "/http/mixed"} {
@@ -369,7 +398,7 @@ func TestCancelRefusesWhatIsNotGuarded(t *testing.T) {
 
 		for _, own := range []string{"/jobs/pay", rig.RefundMethod, "/http/hook"} {
 			k.of(own).wantError("k", codes.FailedPrecondition, "makes the keys")
-			rig.WantEqual(t, "cancelled", rig.Must(k.Guard.Cancel(t.Context(), "shared", own, "made")).Cancelled(), true)
+			rig.WantEqual(t, "cancelled", rig.Must(k.Guard.Cancel(t.Context(), "shared", own, "made", sentNow())).Cancelled(), true)
 		}
 		k.Call(rig.RefundMethod, rig.UsualRequest()).WantRefusal(idempotency.ReasonKeyCancelled)
 		k.of("/http/request").want("k", "ABSENT", "CANCELLED")
@@ -378,7 +407,7 @@ func TestCancelRefusesWhatIsNotGuarded(t *testing.T) {
 		rig.Must(k.Guard.Check(k.Server.GetServiceInfo(), "/jobs/pay", rig.PayMethod, "pay"))
 		refused(testpb.Shop_Checkout_FullMethodName, "that this server knows")
 		k.want("k", "ABSENT", "CANCELLED")
-		rig.WantEqual(t, "cancelled", rig.Must(k.Guard.Cancel(t.Context(), "shared", "pay", "k")).Cancelled(), true)
+		rig.WantEqual(t, "cancelled", rig.Must(k.Guard.Cancel(t.Context(), "shared", "pay", "k", sentNow())).Cancelled(), true)
 
 		k.wantError("", codes.InvalidArgument, "the key is empty")
 		k.wantError("é", codes.InvalidArgument, "printable")
@@ -403,11 +432,12 @@ func TestCancelFindsEverySpellingAndName(t *testing.T) {
 			return err
 		}
 		for _, key := range []string{upper, "é"} {
-			rig.WantEqual(t, "cancelled", rig.Must(k.Guard.Cancel(t.Context(), "s", "/jobs/pay", key)).Cancelled(), true)
+			rig.WantEqual(t, "cancelled", rig.Must(k.Guard.Cancel(t.Context(), "s", "/jobs/pay", key, sentNow())).Cancelled(), true)
 			rig.WantEqual(t, "the reason", idempotency.Reason(pay(key)), idempotency.ReasonKeyCancelled)
 		}
 		rig.WantEqual(t, "Do", pay(" ran"), nil)
-		rig.WantEqual(t, "cancelled", rig.Must(k.Guard.Cancel(t.Context(), "s", "/jobs/pay", " ran")).Cancelled(), false)
+		rig.WantEqual(t, "with no age", rig.Must(k.Guard.Cancel(t.Context(), "s", "/jobs/pay", " ran")).State, idempotency.StateDone)
+		rig.WantEqual(t, "cancelled", rig.Must(k.Guard.Cancel(t.Context(), "s", "/jobs/pay", " ran", sentNow())).Cancelled(), false)
 		r.WantRuns(1)
 	})
 }

@@ -102,8 +102,9 @@ type GetKeyRequest struct {
 	Method string `protobuf:"bytes,1,opt,name=method,proto3" json:"method,omitempty"`
 	// The key, in any spelling that the call could have had.
 	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	// How long ago the key was first sent, or more. Without it, a key that the
-	// store has forgotten looks like one that has never run.
+	// How long ago the key was first sent, or more. If it is unset or zero, a key
+	// that has no record gets INVALID_ARGUMENT, since the store may have
+	// forgotten it. Only a key that the Go client generated needs none.
 	Age           *durationpb.Duration `protobuf:"bytes,3,opt,name=age,proto3" json:"age,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

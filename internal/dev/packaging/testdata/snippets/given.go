@@ -48,6 +48,7 @@ var (
 // Its own code.
 var (
 	userID, orderID              string
+	sent                         time.Time
 	errDeclined, errNoSuchCharge error
 	sendEmail                    func(ctx context.Context, orderID string) error
 	newFakeShop                  func() *fakeShop
