@@ -5,12 +5,12 @@ import (
 	"strings"
 	"time"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/idempotency/idempotency/internal/core"
+	"github.com/idempotency/idempotency/internal/wire"
 	idempotencyv1 "github.com/idempotency/idempotency/proto/idempotency/v1"
 )
 
@@ -29,7 +29,7 @@ import (
 //
 // A key that the store has forgotten looks like one that has never run, so Cancel needs its age.
 // A key that this package generated has its age in it. For any other, give [WithFirstSent], or
-// a key that has no record gets InvalidArgument and stays free. If the age shows that the store
+// a key that has no record gets [ReasonKeyInvalid] and stays free. If the age shows that the store
 // may have forgotten the key, it becomes unknown instead, and is listed with [CauseForgotten].
 // A key that was only observed is unknown too, while its note lasts.
 func (g *Guard) Cancel(ctx context.Context, scope, method, key string, opts ...CancelOption) (Entry, error) {
@@ -47,7 +47,8 @@ func (g *Guard) Cancel(ctx context.Context, scope, method, key string, opts ...C
 // CancelOption is an option of [Guard.Cancel].
 type CancelOption struct{ firstSent time.Time }
 
-// WithFirstSent says when the key was first sent, or an earlier time. The zero time says nothing.
+// WithFirstSent says when the key was first sent, or an earlier time. The zero time says nothing,
+// and one in the future counts as that far in the past. A generated key's own date counts if it is earlier.
 func WithFirstSent(t time.Time) CancelOption { return CancelOption{t} }
 
 // Cancelled reports whether [Guard.Cancel] has cancelled the key, now or earlier.
@@ -64,9 +65,9 @@ func (e Entry) Cancelled() bool {
 // It serves gRPC and Connect methods and HTTP routes, but no [Operation] and nothing that has
 // [WithKeyFunc]. It gives out a unary method's response, and never headers or trailers.
 //
-// GetKey needs an age as Cancel does, and lists nothing for an operator. It holds a free key for
-// one round trip, to learn what the store may have lost. During a tiered.Move, servers that know
-// only the old store then refuse that key as in progress.
+// GetKey needs the key's age as Cancel does, and lists nothing for an operator. It holds a free
+// key for one round trip, to learn what the store may have lost. During a tiered.Move, servers
+// that know only the old store then refuse that key as in progress.
 func (g *Guard) KeyService() idempotencyv1.KeyServiceServer { return keyService{guard: g} }
 
 type keyService struct {
@@ -75,7 +76,7 @@ type keyService struct {
 }
 
 func (s keyService) GetKey(ctx context.Context, req *idempotencyv1.GetKeyRequest) (*idempotencyv1.GetKeyResponse, error) {
-	key, err := s.query(ctx, core.Query{Method: req.GetMethod(), Key: req.GetKey()}, req.GetAge())
+	key, err := s.query(ctx, core.Query{Method: req.GetMethod(), Key: req.GetKey()}, req.GetAge(), req.GetFirstSent())
 	if err != nil {
 		return nil, err
 	}
@@ -83,19 +84,22 @@ func (s keyService) GetKey(ctx context.Context, req *idempotencyv1.GetKeyRequest
 }
 
 func (s keyService) CancelKey(ctx context.Context, req *idempotencyv1.CancelKeyRequest) (*idempotencyv1.CancelKeyResponse, error) {
-	key, err := s.query(ctx, core.Query{Method: req.GetMethod(), Key: req.GetKey(), Cancel: true}, req.GetAge())
+	key, err := s.query(ctx, core.Query{Method: req.GetMethod(), Key: req.GetKey(), Cancel: true}, req.GetAge(), req.GetFirstSent())
 	if err != nil {
 		return nil, err
 	}
 	return &idempotencyv1.CancelKeyResponse{Status: key}, nil
 }
 
-func (s keyService) query(ctx context.Context, q core.Query, age *durationpb.Duration) (*idempotencyv1.KeyStatus, error) {
+func (s keyService) query(ctx context.Context, q core.Query, age *durationpb.Duration, firstSent *timestamppb.Timestamp) (*idempotencyv1.KeyStatus, error) {
 	if age.AsDuration() < 0 || age != nil && !age.IsValid() {
-		return nil, status.Error(codes.InvalidArgument, "idempotency: the age is negative, or is not a valid duration")
+		return nil, wire.Unusable("the age is negative, or is not a valid duration").Err()
 	}
-	if age.AsDuration() > 0 {
-		q.FirstSent = time.Now().Add(-min(age.AsDuration(), 100*365*24*time.Hour))
+	if firstSent != nil && !firstSent.IsValid() {
+		return nil, wire.Unusable("first_sent is not a valid timestamp").Err()
+	}
+	if q.Age = age.AsDuration(); q.Age > 0 && firstSent.GetSeconds() > 0 { // The caller's clock is not trusted alone.
+		q.FirstSent = firstSent.AsTime()
 	}
 	seen, err := s.guard.core.ServeQuery(ctx, q)
 	if err != nil {

@@ -29,7 +29,7 @@ type cancellation struct {
 func (a *app) cancelCommand() *cobra.Command {
 	c := new(cancellation)
 	cmd := &cobra.Command{
-		Use:   "cancel SCOPE METHOD KEY --first-sent TIME (-d FILE | --operation)",
+		Use:   "cancel SCOPE METHOD KEY --first-sent TIME --ttl DURATION (-d FILE | --operation)",
 		Short: "Make sure that a key which has not run never will",
 		Long: `Cancel a key that has not run, so that a delayed call gets KEY_CANCELLED.
 
@@ -46,14 +46,14 @@ Prefer the servers' KeyService during a tiered.Move, since idemctl sees one stor
 Redis, where only a running server can put a lost cancellation back.
 
 ` + timeHelp + "\n\n" + keysHelp,
-		Example: `  idemctl cancel shop pay.Payments/Charge order-17 -d api.binpb --first-sent '20m ago'
+		Example: `  idemctl cancel shop pay.Payments/Charge order-17 -d api.binpb --first-sent '20m ago' --ttl 24h
   idemctl cancel orders /orders/ship msg-4 --operation --first-sent 08:10 --ttl 72h`,
 		Args: cobra.ExactArgs(3),
 		RunE: func(cmd *cobra.Command, args []string) error { return a.cancel(cmd.Context(), args, c) },
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&c.firstSent, "first-sent", "", "when the key was first sent, or an earlier `TIME`")
-	flags.DurationVar(&c.ttl, "ttl", 0, "the method's TTL on the servers (default: the descriptor's, or 24h)")
+	flags.DurationVar(&c.ttl, "ttl", 0, "the method's TTL on the servers; needed unless the descriptor sets one")
 	flags.BoolVar(&c.operation, "operation", false, "METHOD is an operation of Do or an HTTP route, which no descriptor has")
 	flags.BoolVarP(&c.yes, "yes", "y", false, "do not ask")
 	c.descriptors.add(cmd)
@@ -130,6 +130,10 @@ func (c *cancellation) ttlOf(method string) (time.Duration, error) {
 		if p.Off || md.IsStreamingClient() {
 			return 0, exitUsage.errorf("%s is not guarded, so cancelling a key would not keep it from running", word(method))
 		}
+	}
+	// Under a guess that is too long, a key whose answer has expired would be cancelled.
+	if c.ttl == 0 && p.TTL == policy.Defaults.TTL {
+		return 0, exitUsage.errorf("give --ttl, the method's TTL on the servers, which is 24h unless they set another")
 	}
 	return cmp.Or(c.ttl, p.TTL), nil
 }

@@ -18,7 +18,7 @@ func TestCancel(t *testing.T) {
 		time.Sleep(time.Second) // so that "now" is clearly later than Redis's start
 		cancel := func(want exitCode, method, key string, more ...string) output {
 			t.Helper()
-			return s.run(want, slices.Concat([]string{"cancel", "agora", method, key, "--first-sent", "now", "-d", set}, more)...)
+			return s.run(want, slices.Concat([]string{"cancel", "agora", method, key, "--first-sent", "now", "--ttl", "24h", "-d", set}, more)...)
 		}
 
 		contains(t, cancel(exitUsage, charge, "new").stderr, "--yes")
@@ -33,7 +33,9 @@ func TestCancel(t *testing.T) {
 		contains(t, cancel(exitState, charge, "paid", "-y").stderr, "is done, so it was not cancelled")
 		contains(t, s.retry(agora("paid")), "the receipt")
 		// The descriptor gives this method a TTL of an hour.
-		contains(t, cancel(exitState, testpb.Annotated_Required_FullMethodName, "old", "-y", "--first-sent", "2h").stdout, "cause forgotten")
+		contains(t, s.run(exitState, "cancel", "agora", testpb.Annotated_Required_FullMethodName, "old", "-y", "--first-sent", "2h", "-d", set).stdout, "cause forgotten")
+		contains(t, s.run(exitUsage, "cancel", "agora", charge, "old", "-y", "--first-sent", "2h", "-d", set).stderr, "give --ttl")
+		contains(t, cancel(exitState, charge, "old", "-y", "--first-sent", "2h", "--ttl", "1h").stdout, "cause forgotten")
 		for _, method := range []string{testpb.Annotated_Off_FullMethodName, testpb.Bank_Balance_FullMethodName} {
 			contains(t, cancel(exitUsage, method, "k", "-y").stderr, "not guarded")
 		}
@@ -43,9 +45,9 @@ func TestCancel(t *testing.T) {
 
 		contains(t, s.run(exitUsage, "cancel", "agora\r", charge, "paid", "-y", "--first-sent", "now", "-d", set).stderr, `SCOPE has white space`, `'"agora\r"'`)
 		contains(t, s.run(exitUsage, "cancel", "agora", charge+" ", "paid", "-y", "--first-sent", "now", "--operation").stderr, "METHOD has white space")
-		s.run(exitOK, "cancel", `"agora "`, charge, "paid", "-y", "--first-sent", "now", "-d", set)
+		s.run(exitOK, "cancel", `"agora "`, charge, "paid", "-y", "--first-sent", "now", "--ttl", "24h", "-d", set)
 
-		s.run(exitOK, "cancel", "agora", `"ship"`, "k", "-y", "--first-sent", "now", "--operation")
+		s.run(exitOK, "cancel", "agora", `"ship"`, "k", "-y", "--first-sent", "now", "--ttl", "24h", "--operation")
 		contains(t, s.retry(identity{"agora", "ship", "k"}), "was cancelled")
 	})
 }
@@ -53,6 +55,6 @@ func TestCancel(t *testing.T) {
 func TestCancelSeesThatRedisHasLostRecords(t *testing.T) {
 	servertest.Slow(t, "waits for other servers to put records back")
 	sh := &shell{t: t, env: map[string]string{"IDEMCTL_REDIS": servertest.Redis(t).URL}} // which is empty, as after a flush
-	out := sh.run(exitState, "cancel", "agora", "/orders/ship", "k", "--operation", "--first-sent", "1m", "--yes")
+	out := sh.run(exitState, "cancel", "agora", "/orders/ship", "k", "--operation", "--first-sent", "1m", "--ttl", "24h", "--yes")
 	contains(t, out.stdout, "cause forgotten")
 }

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/known/anypb"
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/idempotency/idempotency"
 	pb "github.com/idempotency/idempotency/examples/payments/paymentsv1"
@@ -153,12 +154,13 @@ func TestKeyServiceWithGrpcurl(t *testing.T) {
 	servertest.Binary(t, "grpcurl")
 	srv, l := startForKeyService(t)
 	run := func(page, key, age string) string {
-		script := strings.NewReplacer("localhost:50051", srv.addr, "invoice-17", key, "90s", age).Replace(documented(t, page, "sh"))
+		now := time.Now().UTC().Format(time.RFC3339Nano)
+		script := strings.NewReplacer("localhost:50051", srv.addr, "invoice-17", key, "90s", age, "2027-01-05T09:30:00Z", now).Replace(documented(t, page, "sh"))
 		out, _ := runClient(t, "sh", "-c", script)
 		return out
 	}
 	wantText(t, run("cancel.md", "older than the store", "90s"), "KEY_STATE_UNKNOWN")
-	wantText(t, run("cancel.md", "delayed", "0s"), "InvalidArgument", "give its age")
+	wantText(t, run("cancel.md", "delayed", "0s"), "InvalidArgument", "both first_sent and age")
 	wantText(t, run("cancel.md", "delayed", "0.001s"), "KEY_STATE_CANCELLED")
 	wantText(t, run("clients.md", "delayed", ""), "FailedPrecondition", "was cancelled")
 	run("clients.md", "paid", "")
@@ -186,6 +188,7 @@ func writeDescriptors(t *testing.T) string {
 		durationpb.File_google_protobuf_duration_proto,
 		idempotencyv1.File_idempotency_v1_options_proto,
 		anypb.File_google_protobuf_any_proto,
+		timestamppb.File_google_protobuf_timestamp_proto,
 		idempotencyv1.File_idempotency_v1_keys_proto,
 		pb.File_payments_v1_payments_proto,
 	} {

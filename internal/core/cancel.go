@@ -2,6 +2,7 @@ package core
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -17,16 +18,35 @@ import (
 // Query asks about a key, and may cancel it.
 type Query struct {
 	Method, Key string
-	// FirstSent is zero if the key's age is not known.
+	// FirstSent is zero if it is not known.
 	FirstSent time.Time
-	Cancel    bool
+	// Age can only make the key older. It dates no key, since it may have gone stale on its way.
+	Age    time.Duration
+	Cancel bool
+}
+
+// date returns the earliest time that anything gives for the key, or zero if it is undated.
+func (q *Query) date() (earliest time.Time) {
+	const oldest = 100 * 365 * 24 * time.Hour
+	now, age := time.Now(), q.Age
+	for _, date := range []time.Time{q.FirstSent, client.DateOf(q.Key)} {
+		if !date.IsZero() {
+			// A date in the future is from a clock that is at least that far out.
+			age = max(age, now.Sub(date).Abs())
+			earliest = now.Add(-min(age, oldest) - transitAllowance)
+		}
+	}
+	return earliest
 }
 
 // Query answers the program's own query. Its error is a gRPC status, or wraps one.
 func (g *Guard) Query(ctx context.Context, scope string, q Query) (engine.Entry, error) {
 	keys, err := g.Policies.KeysOf(q.Method)
+	if errors.Is(err, policy.ErrNotServed) {
+		err = fmt.Errorf("%w; if it is an operation, name it with ForMethod, and give it to Check if that is called", err)
+	}
 	if err != nil {
-		return engine.Entry{}, status.Errorf(codes.FailedPrecondition, "idempotency: %v; name an operation with ForMethod, and give it to Check if that is called", err)
+		return engine.Entry{}, status.Errorf(codes.FailedPrecondition, "idempotency: %v", err)
 	}
 	if !isUsableText(scope) || !isUsableText(q.Key) {
 		return engine.Entry{}, status.Error(codes.InvalidArgument, "idempotency: the scope and the key must each have 1 byte to 16 KiB")
@@ -69,15 +89,7 @@ func (g *Guard) query(ctx context.Context, scope string, q Query, keys policy.Ke
 	if bad != nil {
 		return entry, bad
 	}
-	ask := engine.Query{Identity: engine.Identity{Scope: scope, Method: g.Policies.RecordName(q.Method)}, Policy: keys.Policy}
-	if q.FirstSent.IsZero() {
-		q.FirstSent = client.DateOf(q.Key)
-	}
-	dated := !q.FirstSent.IsZero()
-	if dated {
-		// A date in the future is from a clock that is at least that far out.
-		ask.FirstSent = time.Now().Add(-time.Since(q.FirstSent).Abs()).Add(-transitAllowance)
-	}
+	ask := engine.Query{Identity: engine.Identity{Scope: scope, Method: g.Policies.RecordName(q.Method)}, Policy: keys.Policy, FirstSent: q.date()}
 	if q.Cancel {
 		// It is stored as a plain error, so that every release replays it.
 		st := usualStatuses()[engine.KeyCancelled]
@@ -99,9 +111,9 @@ func (g *Guard) query(ctx context.Context, scope string, q Query, keys policy.Ke
 			break
 		}
 	}
-	if entry.State == engine.StateAbsent && !dated {
-		return engine.Entry{}, &refusal{status: status.New(codes.InvalidArgument, "idempotency: the key has no record, "+
-			"but may have run and been forgotten; give its age (the field age, or in Go WithFirstSent)")}
+	if entry.State == engine.StateAbsent && ask.FirstSent.IsZero() {
+		return engine.Entry{}, unusableKey("the key has no record, but may have run and been forgotten; " +
+			"say when it was first sent, with both first_sent and age, or in Go with WithFirstSent")
 	}
 	return entry, nil
 }

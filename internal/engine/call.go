@@ -275,11 +275,7 @@ func (c *call) checkCapacity() error {
 func (c *call) releaseUnused(cause error) {
 	l := c.lease
 	c.lease, l.unused = nil, true
-	next := l.restored()
-	if next.State == store.Released {
-		next.Data = []byte(unchecked)
-	}
-	c.engine.saver.save(&save{lease: l, next: next, err: cause}, false)
+	c.engine.saver.save(&save{lease: l, next: l.restored(), err: cause}, false)
 }
 
 // askReconciler asks about an unknown attempt. It writes nothing.

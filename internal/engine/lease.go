@@ -50,6 +50,7 @@ type lease struct {
 	replicated   bool      // the store's writes are to be waited for
 	takeover     bool      // it goes on from an earlier attempt, which may have run steps
 	unused       bool      // the handler is not going to run
+	undated      bool      // nothing shows that the free key has not run and been forgotten
 	unclaimed    bool      // there is no claim: the handler's transaction creates the record
 
 	mu        sync.Mutex
@@ -84,6 +85,7 @@ func (c *call) newLease() *lease {
 	switch seen.state {
 	case free:
 		l.series = series{l.owner, seen.freeSince(cmp.Or(c.FirstSent, now))}
+		l.undated = c.steps == nil && seen.freeSince(c.FirstSent).IsZero() // A step is dated by its call.
 	case unfinished: // As after a release, no earlier attempt is in doubt. Only its steps go on.
 		l.series, l.claim.number = series{l.owner, seen.claim.series.since}, 1
 	default:
@@ -164,7 +166,11 @@ func answerTTL(p *Policy, expires time.Time) time.Duration {
 func (l *lease) restored() store.Record {
 	prev := l.replaced
 	if prev.State != store.Held {
-		return released(l.owner)
+		free := released(l.owner)
+		if l.undated || l.unused {
+			free.Data = []byte(unchecked)
+		}
+		return free
 	}
 	prev.TTL = max(prev.TTL, time.Millisecond)
 	l.mu.Lock()

@@ -40,6 +40,9 @@ type Keys struct {
 	FromCallers bool
 }
 
+// ErrNotServed is why [Set.KeysOf] refuses a name that it does not know.
+var ErrNotServed = errors.New("not a method (/pkg.Service/Method), route or operation that this server knows")
+
 // KeysOf fails unless the server has the method, and guards it and all that share its records.
 func (s *Set) KeysOf(method string) (Keys, error) {
 	keys, found := Keys{Policy: engine.Policy{TTL: math.MaxInt64}, FromCallers: true}, false
@@ -59,7 +62,7 @@ func (s *Set) KeysOf(method string) (Keys, error) {
 		}
 	}
 	if !found {
-		return Keys{}, fmt.Errorf("%.300q is not a method, route or operation that this server knows", method)
+		return Keys{}, fmt.Errorf("%.300q is %w", method, ErrNotServed)
 	}
 	return keys, nil
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
@@ -179,7 +180,7 @@ func TestCancelMeetsASingleTransaction(t *testing.T) {
 	}
 
 	check(t, l.pay(a, "asked", func() {
-		_, err := b.KeyService().GetKey(t.Context(), &idempotencyv1.GetKeyRequest{Method: testpb.Bank_Charge_FullMethodName, Key: "asked", Age: durationpb.New(time.Second)})
+		_, err := b.KeyService().GetKey(t.Context(), &idempotencyv1.GetKeyRequest{Method: testpb.Bank_Charge_FullMethodName, Key: "asked", Age: durationpb.New(time.Second), FirstSent: timestamppb.Now()})
 		check(t, err)
 		var records int
 		check(t, l.pool.QueryRow(t.Context(), "SELECT count(*) FROM idempotency_records").Scan(&records))

@@ -31,10 +31,13 @@ def charge(key):
     return call(CHARGE, metadata=[("idempotency-key", key)], amount_cents=4200)
 
 
+def span(nanos):
+    return {"seconds": nanos // 10**9, "nanos": nanos % 10**9}
+
+
 def ask(name, key, first_sent, caller="shop"):
-    seconds, nanos = divmod(time.time_ns() - first_sent, 10**9)
-    age = {"seconds": seconds, "nanos": nanos}
-    status = call("/idempotency.v1.KeyService/" + name, caller, method=CHARGE, key=key, age=age).status
+    dates = {"first_sent": span(first_sent), "age": span(time.time_ns() - first_sent)}
+    status = call("/idempotency.v1.KeyService/" + name, caller, method=CHARGE, key=key, **dates).status
     state = status.DESCRIPTOR.fields_by_name["state"].enum_type.values_by_number[status.state].name
     return state + " " + messages["payments.v1.ChargeResponse"].FromString(status.response.value).receipt_id
 

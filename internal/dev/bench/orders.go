@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/dev/testpb"
@@ -77,7 +78,7 @@ func cancelling(r *rig, l load, s side) caller {
 	conn := r.dial(srv)
 	client := idempotencyv1.NewKeyServiceClient(conn)
 	cancel := func(ctx context.Context, key string) error {
-		resp, err := client.CancelKey(ctx, &idempotencyv1.CancelKeyRequest{Method: chargeMethod, Key: key, Age: durationpb.New(time.Millisecond)})
+		resp, err := client.CancelKey(ctx, &idempotencyv1.CancelKeyRequest{Method: chargeMethod, Key: key, Age: durationpb.New(time.Millisecond), FirstSent: timestamppb.Now()})
 		if resp.GetStatus().GetState() == idempotencyv1.KeyState_KEY_STATE_CANCELLED {
 			r.effects.Add(1)
 		}

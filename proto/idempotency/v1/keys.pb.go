@@ -11,6 +11,7 @@ import (
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	anypb "google.golang.org/protobuf/types/known/anypb"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -102,10 +103,13 @@ type GetKeyRequest struct {
 	Method string `protobuf:"bytes,1,opt,name=method,proto3" json:"method,omitempty"`
 	// The key, in any spelling that the call could have had.
 	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	// How long ago the key was first sent, or more. If it is unset or zero, a key
-	// that has no record gets INVALID_ARGUMENT, since the store may have
-	// forgotten it. Only a key that the Go client generated needs none.
-	Age           *durationpb.Duration `protobuf:"bytes,3,opt,name=age,proto3" json:"age,omitempty"`
+	// How long ago the key was first sent, and when, by the caller's clock. The
+	// older of the two counts: an age goes stale while this request waits, and a
+	// time is wrong if the clock is. If either is unset or zero, a key that has no
+	// record gets INVALID_ARGUMENT, since the store may have forgotten it. Only a
+	// key that the Go client generated needs neither.
+	Age           *durationpb.Duration   `protobuf:"bytes,3,opt,name=age,proto3" json:"age,omitempty"`
+	FirstSent     *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=first_sent,json=firstSent,proto3" json:"first_sent,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -161,6 +165,13 @@ func (x *GetKeyRequest) GetAge() *durationpb.Duration {
 	return nil
 }
 
+func (x *GetKeyRequest) GetFirstSent() *timestamppb.Timestamp {
+	if x != nil {
+		return x.FirstSent
+	}
+	return nil
+}
+
 type GetKeyResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Status        *KeyStatus             `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
@@ -211,6 +222,7 @@ type CancelKeyRequest struct {
 	Method        string                 `protobuf:"bytes,1,opt,name=method,proto3" json:"method,omitempty"`
 	Key           string                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
 	Age           *durationpb.Duration   `protobuf:"bytes,3,opt,name=age,proto3" json:"age,omitempty"`
+	FirstSent     *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=first_sent,json=firstSent,proto3" json:"first_sent,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -262,6 +274,13 @@ func (x *CancelKeyRequest) GetKey() string {
 func (x *CancelKeyRequest) GetAge() *durationpb.Duration {
 	if x != nil {
 		return x.Age
+	}
+	return nil
+}
+
+func (x *CancelKeyRequest) GetFirstSent() *timestamppb.Timestamp {
+	if x != nil {
+		return x.FirstSent
 	}
 	return nil
 }
@@ -385,17 +404,21 @@ var File_idempotency_v1_keys_proto protoreflect.FileDescriptor
 
 const file_idempotency_v1_keys_proto_rawDesc = "" +
 	"\n" +
-	"\x19idempotency/v1/keys.proto\x12\x0eidempotency.v1\x1a\x19google/protobuf/any.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cidempotency/v1/options.proto\"f\n" +
+	"\x19idempotency/v1/keys.proto\x12\x0eidempotency.v1\x1a\x19google/protobuf/any.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cidempotency/v1/options.proto\"\xa1\x01\n" +
 	"\rGetKeyRequest\x12\x16\n" +
 	"\x06method\x18\x01 \x01(\tR\x06method\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12+\n" +
-	"\x03age\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03age\"C\n" +
+	"\x03age\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03age\x129\n" +
+	"\n" +
+	"first_sent\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tfirstSent\"C\n" +
 	"\x0eGetKeyResponse\x121\n" +
-	"\x06status\x18\x01 \x01(\v2\x19.idempotency.v1.KeyStatusR\x06status\"i\n" +
+	"\x06status\x18\x01 \x01(\v2\x19.idempotency.v1.KeyStatusR\x06status\"\xa4\x01\n" +
 	"\x10CancelKeyRequest\x12\x16\n" +
 	"\x06method\x18\x01 \x01(\tR\x06method\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12+\n" +
-	"\x03age\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03age\"F\n" +
+	"\x03age\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03age\x129\n" +
+	"\n" +
+	"first_sent\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tfirstSent\"F\n" +
 	"\x11CancelKeyResponse\x121\n" +
 	"\x06status\x18\x01 \x01(\v2\x19.idempotency.v1.KeyStatusR\x06status\"\xb1\x01\n" +
 	"\tKeyStatus\x12.\n" +
@@ -433,31 +456,34 @@ func file_idempotency_v1_keys_proto_rawDescGZIP() []byte {
 var file_idempotency_v1_keys_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
 var file_idempotency_v1_keys_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_idempotency_v1_keys_proto_goTypes = []any{
-	(KeyState)(0),               // 0: idempotency.v1.KeyState
-	(*GetKeyRequest)(nil),       // 1: idempotency.v1.GetKeyRequest
-	(*GetKeyResponse)(nil),      // 2: idempotency.v1.GetKeyResponse
-	(*CancelKeyRequest)(nil),    // 3: idempotency.v1.CancelKeyRequest
-	(*CancelKeyResponse)(nil),   // 4: idempotency.v1.CancelKeyResponse
-	(*KeyStatus)(nil),           // 5: idempotency.v1.KeyStatus
-	(*durationpb.Duration)(nil), // 6: google.protobuf.Duration
-	(*anypb.Any)(nil),           // 7: google.protobuf.Any
+	(KeyState)(0),                 // 0: idempotency.v1.KeyState
+	(*GetKeyRequest)(nil),         // 1: idempotency.v1.GetKeyRequest
+	(*GetKeyResponse)(nil),        // 2: idempotency.v1.GetKeyResponse
+	(*CancelKeyRequest)(nil),      // 3: idempotency.v1.CancelKeyRequest
+	(*CancelKeyResponse)(nil),     // 4: idempotency.v1.CancelKeyResponse
+	(*KeyStatus)(nil),             // 5: idempotency.v1.KeyStatus
+	(*durationpb.Duration)(nil),   // 6: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	(*anypb.Any)(nil),             // 8: google.protobuf.Any
 }
 var file_idempotency_v1_keys_proto_depIdxs = []int32{
-	6, // 0: idempotency.v1.GetKeyRequest.age:type_name -> google.protobuf.Duration
-	5, // 1: idempotency.v1.GetKeyResponse.status:type_name -> idempotency.v1.KeyStatus
-	6, // 2: idempotency.v1.CancelKeyRequest.age:type_name -> google.protobuf.Duration
-	5, // 3: idempotency.v1.CancelKeyResponse.status:type_name -> idempotency.v1.KeyStatus
-	0, // 4: idempotency.v1.KeyStatus.state:type_name -> idempotency.v1.KeyState
-	7, // 5: idempotency.v1.KeyStatus.response:type_name -> google.protobuf.Any
-	1, // 6: idempotency.v1.KeyService.GetKey:input_type -> idempotency.v1.GetKeyRequest
-	3, // 7: idempotency.v1.KeyService.CancelKey:input_type -> idempotency.v1.CancelKeyRequest
-	2, // 8: idempotency.v1.KeyService.GetKey:output_type -> idempotency.v1.GetKeyResponse
-	4, // 9: idempotency.v1.KeyService.CancelKey:output_type -> idempotency.v1.CancelKeyResponse
-	8, // [8:10] is the sub-list for method output_type
-	6, // [6:8] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	6,  // 0: idempotency.v1.GetKeyRequest.age:type_name -> google.protobuf.Duration
+	7,  // 1: idempotency.v1.GetKeyRequest.first_sent:type_name -> google.protobuf.Timestamp
+	5,  // 2: idempotency.v1.GetKeyResponse.status:type_name -> idempotency.v1.KeyStatus
+	6,  // 3: idempotency.v1.CancelKeyRequest.age:type_name -> google.protobuf.Duration
+	7,  // 4: idempotency.v1.CancelKeyRequest.first_sent:type_name -> google.protobuf.Timestamp
+	5,  // 5: idempotency.v1.CancelKeyResponse.status:type_name -> idempotency.v1.KeyStatus
+	0,  // 6: idempotency.v1.KeyStatus.state:type_name -> idempotency.v1.KeyState
+	8,  // 7: idempotency.v1.KeyStatus.response:type_name -> google.protobuf.Any
+	1,  // 8: idempotency.v1.KeyService.GetKey:input_type -> idempotency.v1.GetKeyRequest
+	3,  // 9: idempotency.v1.KeyService.CancelKey:input_type -> idempotency.v1.CancelKeyRequest
+	2,  // 10: idempotency.v1.KeyService.GetKey:output_type -> idempotency.v1.GetKeyResponse
+	4,  // 11: idempotency.v1.KeyService.CancelKey:output_type -> idempotency.v1.CancelKeyResponse
+	10, // [10:12] is the sub-list for method output_type
+	8,  // [8:10] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_idempotency_v1_keys_proto_init() }
