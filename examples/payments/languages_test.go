@@ -143,16 +143,10 @@ func TestPython(t *testing.T) {
 	})
 }
 
-func startForKeyService(t *testing.T) (*server, ledger) {
-	srv, l := startTapped(t, config{}, func(e entry, add func(entry) error) error { return add(e) })
-	time.Sleep(200 * time.Millisecond) // An age is rounded up, and a key older than Redis is unknown.
-	return srv, l
-}
-
 func TestKeyServiceWithGrpcurl(t *testing.T) {
 	t.Parallel()
 	servertest.Binary(t, "grpcurl")
-	srv, l := startForKeyService(t)
+	srv, l := startTapped(t, config{}, func(e entry, add func(entry) error) error { return add(e) })
 	run := func(page, key, age string) string {
 		now := time.Now().UTC().Format(time.RFC3339Nano)
 		script := strings.NewReplacer("localhost:50051", srv.addr, "invoice-17", key, "90s", age, "2027-01-05T09:30:00Z", now).Replace(documented(t, page, "sh"))
@@ -172,7 +166,7 @@ func TestKeyServiceFromPython(t *testing.T) {
 	if python() == "" {
 		servertest.Missing(t, "a python3 with grpcio and protobuf")
 	}
-	srv, l := startForKeyService(t)
+	srv, l := startTapped(t, config{}, func(e entry, add func(entry) error) error { return add(e) })
 	out, err := runClient(t, python(), "testdata/keys.py", srv.addr, writeDescriptors(t))
 	if err != nil {
 		t.Fatalf("%v:\n%s", err, out)

@@ -17,6 +17,7 @@ import (
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
 
+	"github.com/idempotency/idempotency"
 	"github.com/idempotency/idempotency/internal/batch"
 	"github.com/idempotency/idempotency/internal/dev/servers"
 	"github.com/idempotency/idempotency/internal/dev/servers/servertest"
@@ -538,6 +539,20 @@ func TestTestsCanFlushRedisToReuseKeys(t *testing.T) {
 			expectWrite(t, s, id, none, newAnswer(10))
 			flush()
 		}
+	}
+}
+
+func TestFirstCallsOnMiniredisAreNotOlderThanIt(t *testing.T) {
+	s, err := redisstore.New(t.Context(), connect(t, miniredis.RunT(t).Addr()))
+	must(t, err)
+	guard, err := idempotency.New(s, idempotency.SharedScope)
+	must(t, err)
+	defer func() { must(t, guard.Close(t.Context())) }()
+	runs := 0
+	op := idempotency.Operation{Scope: "shop", Name: "/orders/ship", Key: "k", FirstSent: time.Now()}
+	_, err = idempotency.Do(t.Context(), guard, op, func(context.Context) (int, error) { runs++; return runs, nil })
+	if err != nil || runs != 1 {
+		t.Errorf("the call ran %d times, and got %v", runs, err)
 	}
 }
 

@@ -19,6 +19,9 @@ const (
 	// pause is how long a new epoch waits for stores that nobody has named. go-redis
 	// can take a second to dial again.
 	pause = 1500 * time.Millisecond
+	// standInHeadStart takes the place of a stand-in's first pause. A call's age is rounded up, so
+	// without it the first calls would seem to be older than the store, and be unknown.
+	standInHeadStart = 110 * time.Millisecond
 	// silence is how long a store may go unheard and still be waited for. epoch.lua has it too.
 	silence = 10 * time.Second
 	// maxClockStep is how far Redis's clock may jump forward without that being a loss.

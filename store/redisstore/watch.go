@@ -228,6 +228,9 @@ func (w *watch) step(v *view) (start func(), _ error) {
 		at := r.received // The latest that the reply can have been made.
 		if w.standIn {
 			at = r.sent // With no pause, a slow reply would date the first epoch after its first claims.
+			if w.vouchedFor == "" {
+				at = at.Add(-standInHeadStart)
+			}
 		}
 		ws.putBack.advance(at.Add(-r.putBackAgo))
 		ws.vouched.advance(at.Add(-r.lostAgo))
