@@ -11,11 +11,14 @@ import (
 	"github.com/idempotency/idempotency/internal/wait"
 )
 
+// maxBackoff is the longest that servers wait between two tries of an order.
+const maxBackoff = 5 * time.Minute
+
 // awaitOrders makes check 8, with servers running and no client. It settles only what a person must.
 func (o *operator) awaitOrders(ctx context.Context) error {
 	r := o.round
 	pending := r.orders.all()
-	for end := time.Now().Add(2 * patience); len(pending) > 0; {
+	for start := time.Now(); len(pending) > 0; {
 		var unfinished []order
 		for _, ord := range pending {
 			e, err := o.guard.Inspect(ctx, ord.id.caller(), string(byResume), ord.key())
@@ -23,7 +26,7 @@ func (o *operator) awaitOrders(ctx context.Context) error {
 			case err != nil:
 			case e.State == idempotency.StateDone, e.State == idempotency.StateAbsent:
 				err = r.checkOrder(ord, e)
-			case e.GaveUp && ord.kind != unshippableByHand, time.Now().After(end):
+			case e.GaveUp && ord.kind != unshippableByHand, time.Since(start) > timeToEnd(e.Resumes):
 				r.violateOrder(rowOrderUnfinished, ord, "it has not ended: "+describeOrder(e))
 			default:
 				unfinished, err = append(unfinished, ord), o.helpOrder(ctx, ord, e)
@@ -38,6 +41,12 @@ func (o *operator) awaitOrders(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// timeToEnd is how long an order may take once the faults are over. Servers back off by up to
+// twice as much after each try, and faults can have spoilt many.
+func timeToEnd(resumes int) time.Duration {
+	return 2*patience + min(2*lease<<min(resumes, 16), maxBackoff)
 }
 
 // helpOrder settles the step at which resuming has given up, if only a person can.

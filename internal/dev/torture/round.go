@@ -39,7 +39,7 @@ func (r *round) String() string { return fmt.Sprintf("seed %d on %s", r.seed, r.
 
 // run returns an error if the checks could not be made.
 func (r *round) run(ctx context.Context) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, 4*r.duration+6*patience, errors.New("the round took too long"))
+	ctx, cancel := context.WithTimeoutCause(ctx, 4*r.duration+6*patience+maxBackoff, errors.New("the round took too long"))
 	defer cancel()
 	dir, err := os.MkdirTemp("", "idempotency-ledger-")
 	if err != nil {
