@@ -27,13 +27,12 @@ type Query struct {
 
 // date returns the earliest time that anything gives for the key, or zero if it is undated.
 func (q *Query) date() (earliest time.Time) {
-	const oldest = 100 * 365 * 24 * time.Hour
 	now, age := time.Now(), q.Age
 	for _, date := range []time.Time{q.FirstSent, client.DateOf(q.Key)} {
 		if !date.IsZero() {
 			// A date in the future is from a clock that is at least that far out.
 			age = max(age, now.Sub(date).Abs())
-			earliest = now.Add(-min(age, oldest) - transitAllowance)
+			earliest = now.Add(-min(age, wire.MaxAge) - transitAllowance)
 		}
 	}
 	return earliest

@@ -149,8 +149,8 @@ func (c *call) giveBack() {
 	if l.unclaimed {
 		return
 	}
-	next := released(l.owner)
-	next.Data, l.unused = []byte(unchecked), true
+	l.unused = true
+	next := releasedUnchecked(l.owner)
 	if was := l.replaced; was.State == store.Released {
 		next.Data, next.TTL = was.Data, max(was.TTL, time.Millisecond)
 	}

@@ -166,11 +166,10 @@ func answerTTL(p *Policy, expires time.Time) time.Duration {
 func (l *lease) restored() store.Record {
 	prev := l.replaced
 	if prev.State != store.Held {
-		free := released(l.owner)
 		if l.undated || l.unused {
-			free.Data = []byte(unchecked)
+			return releasedUnchecked(l.owner)
 		}
-		return free
+		return released(l.owner)
 	}
 	prev.TTL = max(prev.TTL, time.Millisecond)
 	l.mu.Lock()
@@ -183,6 +182,13 @@ func (l *lease) restored() store.Record {
 
 func released(by store.Token) store.Record {
 	return store.Record{State: store.Released, Version: newVersion(by), TTL: releasedTTL}
+}
+
+// releasedUnchecked frees a key without vouching that it has never run.
+func releasedUnchecked(by store.Token) store.Record {
+	free := released(by)
+	free.Data = []byte(unchecked)
+	return free
 }
 
 // acquire sends the claim. Unless mayHold, nothing of it is or will be in the

@@ -208,8 +208,7 @@ func (a *Attempt) lookForOpenTransaction(step Entry) (Entry, error) {
 	if step.State != StateAbsent {
 		return step, nil
 	}
-	st, free := a.engine.storeFor(a, step.Identity, time.Now()), released(a.lease.owner)
-	free.Data = []byte(unchecked)
+	st, free := a.engine.storeFor(a, step.Identity, time.Now()), releasedUnchecked(a.lease.owner)
 	rec, err := st.put(a, step.ID, step.seen.record.Version, free)
 	return a.engine.describe(step.Identity, step.ID, rec), err
 }

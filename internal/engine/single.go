@@ -52,9 +52,7 @@ func (c *call) concludeUnclaimed(l *lease, ret Return, ending Ending, answer Ans
 	// after all, the key is free, and a retry runs.
 	if res, ok := c.agreedCommit(l); ok && ending == Completed {
 		if c.steps != nil { // But no retry would run a step whose call has its answer, so the call checks.
-			free := released(l.owner)
-			free.Data = []byte(unchecked)
-			res.openCommits = []*save{{lease: l, next: free}}
+			res.openCommits = []*save{{lease: l, next: releasedUnchecked(l.owner)}}
 		}
 		return res
 	}

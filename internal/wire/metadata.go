@@ -89,12 +89,14 @@ func IsFinal(trailer metadata.MD, err error) bool {
 	return slices.Contains(trailer[FinalTrailer], strconv.Itoa(int(status.Code(err))))
 }
 
+// MaxAge is what any greater age counts as, so that sums of ages do not overflow.
+const MaxAge = 100 * 365 * 24 * time.Hour
+
 // FormatAge rounds up, since an age of zero marks a first attempt.
 func FormatAge(age time.Duration) string { return strconv.FormatInt(age.Milliseconds()+1, 10) }
 
 // ParseAge returns the greatest of the values of [AgeHeader].
 func ParseAge(values []string) (time.Duration, error) {
-	const century = 100 * 365 * 24 * 3600 * 1000
 	var most uint64
 	for _, value := range values {
 		ms, err := strconv.ParseUint(strings.TrimSpace(value), 10, 64)
@@ -103,5 +105,5 @@ func ParseAge(values []string) (time.Duration, error) {
 		}
 		most = max(most, ms)
 	}
-	return time.Duration(min(most, century)) * time.Millisecond, nil
+	return time.Duration(min(most, uint64(MaxAge/time.Millisecond))) * time.Millisecond, nil
 }
